@@ -1,0 +1,38 @@
+// Compiled once per instruction set, as the module that SF_MODULE names.
+#include "../common/casters.h"
+#include "kernels.h"
+#include "runtime.h"
+
+namespace {
+
+// Best first. Only the baseline module is safe to ask.
+std::vector<std::string> supported_instruction_sets() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+    names.push_back("avx512");
+  if (avx2) names.push_back("avx2");
+#endif
+  names.push_back("baseline");
+  return names;
+}
+
+}  // namespace
+
+#define SF_KERNEL(name) module.def(#name, &name, py::call_guard<py::gil_scoped_release>())
+
+PYBIND11_MODULE(SF_MODULE, module) {
+  using namespace scanfuse;
+  learn_tensor_protocol();
+  module.def("supported_instruction_sets", &supported_instruction_sets);
+  module.def("use_torch_threads", &use_torch_threads);
+  module.attr("SCAN_CHUNK") = kScanChunk;
+  module.attr("SCAN_ROW_ALIGN") = kScanRowAlign;
+  SF_KERNEL(copy);
+  SF_KERNEL(matmul);
+  SF_KERNEL(outer_sum);
+  SF_KERNEL(scan_forward);
+  SF_KERNEL(scan_backward);
+}

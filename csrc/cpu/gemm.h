@@ -1,0 +1,60 @@
+// The one matrix micro-kernel, for operands that are in cache.
+#pragma once
+
+#include "tiles.h"
+
+namespace scanfuse {
+
+// Columns that the micro-kernel covers at once.
+constexpr i64 kPanel = (kRegisters == 32 ? 4 : 2) * kLanes;
+
+// The left operand. It is read one scalar at a time, so any strides do.
+struct Left {
+  const float* data;
+  i64 row_stride, depth_stride;
+
+  Left(Tile tile) : data(tile.data), row_stride(tile.pitch), depth_stride(1) {}
+  static Left transposed(Tile tile) {
+    Left left(tile);
+    std::swap(left.row_stride, left.depth_stride);
+    return left;
+  }
+};
+
+// The right operand: rows of whole vectors, in panels of kPanel columns.
+struct Right {
+  const float* data;
+  i64 pitch, panel_stride;
+
+  Right(Tile tile, i64 panel_stride = kPanel) : data(tile.data), pitch(tile.pitch), panel_stride(panel_stride) {}
+};
+
+// A (depth, columns) matrix with each panel contiguous, for weights that serve many products.
+class PackedMatrix {
+ public:
+  PackedMatrix() = default;
+  PackedMatrix(i64 depth, i64 columns)
+      : depth_(depth), panels_(ceil_div(columns, kPanel) * depth, std::min(columns, kPanel)) {}
+  explicit PackedMatrix(const View& matrix) : PackedMatrix(matrix.shape[0], matrix.shape[1]) {
+    for (i64 c = 0; c < matrix.shape[1]; c += kPanel) read(matrix, all_rows(matrix), block(c, kPanel, matrix.shape[1]), at(0, c));
+  }
+
+  // Valid up to the end of that column's panel.
+  Tile at(i64 row, i64 column) const { return panels_.from(column / kPanel * depth_ + row, column % kPanel); }
+
+  // The matrix from a row and from a panel's first column.
+  Right from(i64 row, i64 column = 0) const { return {at(row, column), depth_ * panels_.pitch}; }
+  operator Right() const { return from(0); }
+
+ private:
+  i64 depth_ = 0;
+  Scratch panels_;
+};
+
+// A single row that stands for every row, such as a bias.
+inline Tile repeated(const float* row) { return {const_cast<float*>(row), 0}; }
+
+// out = start + left @ right, over `columns` padded to whole vectors. `start` may be `out`, or null.
+void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start = {});
+
+}  // namespace scanfuse

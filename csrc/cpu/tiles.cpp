@@ -1,0 +1,241 @@
+#include "tiles.h"
+
+namespace scanfuse {
+namespace {
+
+// Each codec turns a vector of stored values into floats and back, rounding to nearest even.
+struct Float32 {
+  using Stored = float;
+  using Packed = Vec;
+  static Vec widen(Vec v) { return v; }
+  static Vec narrow(Vec v) { return v; }
+};
+
+struct BFloat16 {
+  using Stored = std::uint16_t;
+  using Packed = HalfBits;
+  static Vec widen(HalfBits v) { return Vec(__builtin_convertvector(v, Bits) << 16); }
+  static HalfBits narrow(Vec v) {
+    const Bits bits = Bits(v), rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, HalfBits);
+  }
+};
+
+struct Float16 {
+  using Stored = std::uint16_t;
+  using Packed = HalfBits;
+#if defined(__AVX512F__)
+  static Vec widen(HalfBits v) { return _mm512_cvtph_ps(__m256i(v)); }
+  static HalfBits narrow(Vec v) { return HalfBits(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+#elif defined(__AVX2__)
+  static Vec widen(HalfBits v) { return _mm256_cvtph_ps(__m128i(v)); }
+  static HalfBits narrow(Vec v) { return HalfBits(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+#else
+  static constexpr std::uint32_t kRebias = (127 - 15) << 23;
+  static Vec widen(HalfBits v) {
+    const Bits half = __builtin_convertvector(v, Bits), size = half & 0x7fff;
+    const Bits tiny = Bits(__builtin_convertvector(IntVec(size), Vec) * 0x1p-24f);
+    const Bits wide = size >= 0x7c00 ? size << 13 | 0x7f800000 : size < 0x400 ? tiny : (size << 13) + kRebias;
+    return Vec(wide | (half & 0x8000) << 16);
+  }
+  static HalfBits narrow(Vec v) {
+    const Vec size = abs(v);
+    const Bits bits = Bits(size), normal = (bits - kRebias + 0xfff + ((bits >> 13) & 1)) >> 13;
+    const Bits tiny = Bits(size + 0.5f) - Bits(splat(0.5f));  // the addition does the rounding
+    const Bits special = v == v ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+    const Bits half = size < 0x1p-14f ? tiny : size < 65536.f ? normal : special;
+    return __builtin_convertvector(half | ((Bits(v) >> 16) & 0x8000), HalfBits);
+  }
+#endif
+};
+
+// Loads `count` ≤ kLanes values, `step` apart. The other lanes are zero.
+template <class Codec>
+SF_INLINE Vec get(const typename Codec::Stored* p, i64 step, i64 count) {
+  typename Codec::Packed v{};
+  if (step == 1 && count == kLanes) {
+    std::memcpy(&v, p, sizeof v);
+#if defined(__AVX512F__)
+  } else if (step == 1) {
+    const __mmask16 mask = (1u << count) - 1;
+    if constexpr (sizeof *p == 4) v = _mm512_maskz_loadu_ps(mask, p);
+    else v = HalfBits(_mm256_maskz_loadu_epi16(mask, p));
+#elif defined(__AVX2__)
+  } else if (step == 1 && sizeof *p == 4) {
+    if constexpr (sizeof *p == 4) v = _mm256_maskload_ps(p, __m256i(lane_numbers() < int(count)));
+#endif
+  } else {
+    typename Codec::Stored values[kLanes] = {};
+    for (i64 i = 0; i < count; ++i) values[i] = p[i * step];
+    std::memcpy(&v, values, sizeof v);
+  }
+  return Codec::widen(v);
+}
+
+template <class Codec>
+SF_INLINE void put(typename Codec::Stored* p, i64 step, i64 count, Vec values, Write mode) {
+  if (mode == Write::add) values += get<Codec>(p, step, count);
+  const typename Codec::Packed v = Codec::narrow(values);
+  if (step == 1 && count == kLanes) {
+    std::memcpy(p, &v, sizeof v);
+#if defined(__AVX512F__)
+  } else if (step == 1) {
+    const __mmask16 mask = (1u << count) - 1;
+    if constexpr (sizeof *p == 4) _mm512_mask_storeu_ps(p, mask, v);
+    else _mm256_mask_storeu_epi16(p, mask, __m256i(v));
+#endif
+  } else {
+    for (i64 i = 0; i < count; ++i) p[i * step] = v[i];
+  }
+}
+
+struct Plane {
+  char* data;
+  i64 row_stride, column_stride;
+
+  // Whether vectors are better loaded down the rows and transposed.
+  bool is_column_major(Rows rows) const { return row_stride == 1 && column_stride != 1 && !rows.list; }
+};
+
+bool is_flat(const View& map) {
+  return map.shape[0] == 1 || map.shape[1] == 1 || map.stride[0] == map.shape[1] * map.stride[1];
+}
+
+// Calls body(plane, rows, rows before these) for each evenly strided piece of `rows`.
+template <class Body>
+SF_INLINE void for_planes(const View& m, Rows rows, Range columns, Body body) {
+  const i64 size = size_of(m.type), column_stride = m.stride[m.rank - 1];
+  char* const data = m.data + columns.first * column_stride * size;
+  if (m.rank < 3 || is_flat(m)) {
+    const i64 row_stride = m.rank == 1 ? 0 : m.rank == 2 || m.shape[1] == 1 ? m.stride[0] : m.stride[1];
+    return body(Plane{data, row_stride, column_stride}, rows, 0);
+  }
+  for (i64 done = 0; done < rows.count;) {
+    const i64 y = (rows.first + done) / m.shape[1], x = (rows.first + done) % m.shape[1];
+    const Rows run = block(x, rows.count - done, m.shape[1]);
+    body(Plane{data + y * m.stride[0] * size, m.stride[1], column_stride}, run, done);
+    done += run.count;
+  }
+}
+
+template <class Codec>
+void read_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
+  const auto* data = reinterpret_cast<const typename Codec::Stored*>(plane.data);
+  if (plane.is_column_major(rows)) {
+    for (i64 c = 0; c < columns; c += kLanes)
+      for (i64 r = 0; r < rows.count; r += kLanes) {
+        const i64 count = std::min<i64>(kLanes, rows.count - r);
+        Vec square[kLanes];
+        SF_UNROLL for (int i = 0; i < kLanes; ++i)
+          square[i] = c + i < columns ? get<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count) : Vec{};
+        transpose(square);
+        SF_UNROLL for (int i = 0; i < kLanes; ++i)
+          if (i < count) store(tile[r + i] + c, square[i]);
+      }
+    return;
+  }
+  const i64 step = columns == 1 ? 1 : plane.column_stride, whole = step == 1 ? columns / kLanes * kLanes : 0;
+  for (i64 r = 0; r < rows.count; ++r) {
+    const auto* row = data + rows[r] * plane.row_stride;
+    i64 c = 0;
+    for (; c < whole; c += kLanes) store(tile[r] + c, get<Codec>(row + c, 1, kLanes));
+    for (; c < columns; c += kLanes)
+      store(tile[r] + c, get<Codec>(row + c * step, step, std::min<i64>(kLanes, columns - c)));
+  }
+}
+
+template <class Codec, Write Mode>
+void write_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
+  auto* data = reinterpret_cast<typename Codec::Stored*>(plane.data);
+  if (plane.is_column_major(rows)) {
+    for (i64 c = 0; c < columns; c += kLanes)
+      for (i64 r = 0; r < rows.count; r += kLanes) {
+        const i64 count = std::min<i64>(kLanes, rows.count - r);
+        Vec square[kLanes];
+        SF_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = i < count ? load(tile[r + i] + c) : Vec{};
+        transpose(square);
+        SF_UNROLL for (int i = 0; i < kLanes; ++i)
+          if (c + i < columns) put<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count, square[i], Mode);
+      }
+    return;
+  }
+  const i64 step = columns == 1 ? 1 : plane.column_stride, whole = step == 1 ? columns / kLanes * kLanes : 0;
+  for (i64 r = 0; r < rows.count; ++r) {
+    auto* row = data + rows[r] * plane.row_stride;
+    i64 c = 0;
+    for (; c < whole; c += kLanes) put<Codec>(row + c, 1, kLanes, load(tile[r] + c), Mode);
+    for (; c < columns; c += kLanes)
+      put<Codec>(row + c * step, step, std::min<i64>(kLanes, columns - c), load(tile[r] + c), Mode);
+  }
+}
+
+template <class Body>
+SF_INLINE void with_codec(DType type, Body body) {
+  if (type == DType::f32) body(Float32{});
+  else if (type == DType::bf16) body(BFloat16{});
+  else body(Float16{});
+}
+
+}  // namespace
+
+void read(const View& matrix, Rows rows, Range columns, Tile tile) {
+  for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64 done) {
+    with_codec(matrix.type, [&](auto codec) { read_plane<decltype(codec)>(plane, run, columns.count, tile.from(done)); });
+  });
+}
+
+void write(const View& matrix, Rows rows, Range columns, Tile tile, Write mode) {
+  for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64 done) {
+    with_codec(matrix.type, [&](auto codec) {
+      using Codec = decltype(codec);
+      (mode == Write::add ? write_plane<Codec, Write::add> : write_plane<Codec, Write::set>)(plane, run, columns.count, tile.from(done));
+    });
+  });
+}
+
+Tile in_place(const View& matrix, Range rows, Range columns) {
+  Tile tile;
+  if (matrix.type == DType::f32 && columns.count % kLanes == 0)
+    for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64) {
+      if (plane.column_stride == 1 && run.count == rows.count)
+        tile = Tile{reinterpret_cast<float*>(plane.data), plane.row_stride}.from(run.first);
+    });
+  return tile;
+}
+
+Tile borrow(const View& matrix, Range rows, Range columns, Tile spare) {
+  if (const Tile tile = in_place(matrix, rows, columns); tile.data) return tile;
+  read(matrix, rows, columns, spare);
+  return spare;
+}
+
+i64 row_count(const View& matrix) {
+  i64 count = 1;
+  for (int axis = 0; axis + 1 < matrix.rank; ++axis) count *= matrix.shape[axis];
+  return count;
+}
+
+View transposed(View matrix) {
+  if (matrix.rank == 2) {
+    std::swap(matrix.shape[0], matrix.shape[1]);
+    std::swap(matrix.stride[0], matrix.stride[1]);
+  }
+  return matrix;
+}
+
+void Lookahead::add(const View& matrix, Rows rows, Range columns) {
+  if (!matrix) return;
+  const i64 size = size_of(matrix.type);
+  const auto add_run = [&](const char* first, i64 count) {
+    const char* const end = first + count * size;
+    for (first -= reinterpret_cast<std::uintptr_t>(first) % 64; first < end; first += 64) lines_.push_back(first);
+  };
+  for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64) {
+    if (plane.is_column_major(run))
+      for (i64 c = 0; c < columns.count; ++c) add_run(plane.data + (c * plane.column_stride + run.first) * size, run.count);
+    else if (plane.column_stride <= 1)
+      for (i64 r = 0; r < run.count; ++r) add_run(plane.data + run[r] * plane.row_stride * size, plane.column_stride ? columns.count : 1);
+  });
+}
+
+}  // namespace scanfuse

@@ -1,0 +1,1 @@
+"""The public functions: checks, the fused paths' algebra, registration and autograd."""

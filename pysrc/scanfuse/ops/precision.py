@@ -1,0 +1,29 @@
+"""Which dtype an op computes in."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_autocast(x: Tensor) -> bool:
+    device = x.device.type
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def in_full_precision(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    """Calls a plain PyTorch function on float32 (or float64) tensors, outside autocast."""
+    dtype = compute_dtype(x)
+    wide = [
+        a.to(dtype) if isinstance(a, Tensor) and a.is_floating_point() else a
+        for a in (x, *arguments)
+    ]
+    if not is_autocast(x):
+        return function(*wide)
+    with torch.autocast(x.device.type, enabled=False):
+        return function(*wide)

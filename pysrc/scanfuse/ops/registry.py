@@ -1,0 +1,104 @@
+"""Registers the fused paths with torch.library, so that PyTorch's tools can see them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from scanfuse import backends
+from scanfuse.ops.precision import is_autocast
+
+_library = torch.library.Library("scanfuse", "DEF")
+
+# For each registered op, its multiply-adds as a function of its arguments, tensors given as shapes.
+MULTIPLY_ADDS: dict[str, Callable[..., int]] = {}
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
+    raise RuntimeError(
+        "scanfuse's kernels have no second derivative: "
+        'run the forward pass under scanfuse.use_backend("reference")'
+    )
+
+
+def register(
+    family: str, schema: str, multiply_adds: Callable[..., int]
+) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function the op `torch.ops.scanfuse.<its name>`.
+
+    The schema starts with the op's main tensor and ends with `str backend`. The function gets,
+    in place of that name, the back end's kernels and whether to launch them. It checks its
+    arguments and allocates its results either way, and so is its own fake implementation.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        name = function.__name__.lstrip("_")
+
+        def real(x: Tensor, *arguments: Any) -> Any:
+            *rest, backend = arguments
+            backends.require(backend, family, x)
+            kernels = backends.kernels(backend)
+            if x.is_cpu and not is_autocast(x):
+                return function(x, *rest, kernels, True)
+            with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
+                return function(x, *rest, kernels, True)
+
+        def fake(*arguments: Any) -> Any:
+            return function(*arguments[:-1], backends.kernels(arguments[-1]), False)
+
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"scanfuse::{name}", fake, lib=_library)
+        packet = getattr(torch.ops.scanfuse, name)
+        MULTIPLY_ADDS[name] = multiply_adds
+        register_flop_formula(packet)(lambda *shapes, out_shape: 2 * multiply_adds(*shapes))
+        if name.endswith("_backward"):
+            torch.library.register_autograd(packet.default, _refuse_second_derivative, lib=_library)
+        return packet.default
+
+    return decorate
+
+
+def register_gradient(
+    op: Any, backward: Callable[..., Sequence[Tensor | None]], keep_outputs: Sequence[int] = ()
+) -> None:
+    """`backward(inputs, kept outputs, *output gradients)` gives the leading inputs' gradients."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        outputs = output if isinstance(output, tuple) else (output,)
+        ctx.constants = [None if isinstance(a, Tensor) else a for a in inputs]
+        tensors = [a if isinstance(a, Tensor) else None for a in inputs]
+        ctx.save_for_backward(*tensors, *(outputs[i] for i in keep_outputs))
+        ctx.set_materialize_grads(False)
+
+    def run(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.constants)
+        inputs = [c if t is None else t for c, t in zip(ctx.constants, saved, strict=False)]
+        if all(grad is None for grad in output_grads):
+            return (None,) * count
+        grads = backward(inputs, saved[count:], *output_grads)
+        return (*grads, *[None] * (count - len(grads)))
+
+    torch.library.register_autograd(op, run, setup_context=setup_context, lib=_library)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def gradients_like(tensors: Sequence[Tensor | None], zeroed: bool = False) -> list[Any]:
+    make = torch.zeros_like if zeroed else torch.empty_like
+    return [None if t is None else make(t) for t in tensors]
+
+
+def given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """A schema cannot return None, so a backward op returns only the gradients that exist…"""
+    return [t for t in tensors if t is not None]
+
+
+def spread(grads: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """…and this puts them back in their inputs' places."""
+    remaining = iter(grads)
+    return [None if t is None else next(remaining) for t in inputs]
