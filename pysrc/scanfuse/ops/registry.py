@@ -12,6 +12,9 @@ from scanfuse.ops.precision import is_autocast
 
 _library = torch.library.Library("scanfuse", "DEF")
 
+# Whether tensors without data reach the launchers. Only for compiling kernels without a GPU.
+LAUNCH_ON_META = False
+
 # For each registered op, its multiply-adds as a function of its arguments, tensors given as shapes.
 MULTIPLY_ADDS: dict[str, Callable[..., int]] = {}
 
@@ -46,7 +49,7 @@ def register(
                 return function(x, *rest, kernels, True)
 
         def fake(*arguments: Any) -> Any:
-            return function(*arguments[:-1], backends.kernels(arguments[-1]), False)
+            return function(*arguments[:-1], backends.kernels(arguments[-1]), LAUNCH_ON_META)
 
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, real, "CompositeExplicitAutograd")

@@ -1,0 +1,139 @@
+"""The scan's forward pass; scan.py says how the work is divided."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .scan import (
+    SIZES,
+    STEPS,
+    Plan,
+    find_job,
+    fresh,
+    positions,
+    raw_delta,
+    scaled,
+    stage_states,
+    staged,
+    states_at,
+    step_size,
+)
+from .tiles import LOG2E, read, read_row, sigmoid, write
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _sweep_kernel(
+    inputs: tl.tuple,
+    order: tl.tuple,
+    scratch: tl.tensor,
+    jobs: tl.tensor,
+    first_k: tl.tensor,
+    directions: tl.tensor,
+    spans: tl.tensor,
+    span: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    starts: tl.tuple,
+    ends: tl.tuple,
+    elapsed: tl.tuple,
+    y: tl.tuple,
+    N: tl.constexpr,
+    R: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SCRATCH: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
+    SUMMED: tl.constexpr,
+) -> None:
+    """With y, the scan itself. Without, each span's end state from zero, and its ΣΔ."""
+    deltas = scratch + tl.program_id(0).to(tl.int64) * SCRATCH
+    xs, ys, Bs = deltas + STEPS * BLOCK_D, deltas + 2 * STEPS * BLOCK_D, deltas + 3 * STEPS * BLOCK_D
+    Cs = Bs + STEPS * BLOCK_N
+    lane, n = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
+    job = tl.program_id(0)
+    while job < jobs:
+        b, k, s, block = find_job(job, directions, spans, channels, BLOCK_D)
+        k += first_k
+        d = block * BLOCK_D + lane
+        rate = tl.load(states_at(inputs.A, (k,), d, BLOCK_N)) * LOG2E
+        B_scale = None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
+        C_scale = None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
+        h = tl.zeros_like(rate) if starts is None else tl.load(states_at(starts, (b, k, s), d, BLOCK_N))
+        total = tl.zeros((BLOCK_D,), tl.float32)
+        first = s * span
+        while first < tl.minimum((s + 1) * span, length):
+            steps, c, m = first + tl.arange(0, STEPS), fresh(d, first, BLOCK_D), fresh(n, first, BLOCK_N)
+            live, at = steps < length, positions(order, b, k, steps, length, width)
+            mask = live[:, None] & (c < channels)[None, :]
+            delta = step_size(raw_delta(inputs, b, k, at, live, c, channels, R), live, SOFTPLUS)
+            u = read(inputs.u, (b, k), at, c, mask)
+            tl.store(staged(deltas, BLOCK_D), delta)
+            tl.store(staged(xs, BLOCK_D), delta * u)
+            stage_states(Bs, inputs.B, b, k, at, live, N, m)
+            if y is None:
+                total += tl.sum(delta, 0)
+            else:
+                stage_states(Cs, inputs.C, b, k, at, live, N, m)
+            tl.debug_barrier()
+            for t in tl.range(STEPS, loop_unroll_factor=4):
+                step, x = tl.load(deltas + t * BLOCK_D + lane), tl.load(xs + t * BLOCK_D + lane)
+                B = scaled(tl.load(Bs + t * BLOCK_N + n)[None, :], B_scale)
+                h = tl.exp2(step[:, None] * rate) * h + B * x[:, None]
+                if y is not None:
+                    C = scaled(tl.load(Cs + t * BLOCK_N + n)[None, :], C_scale)
+                    tl.store(ys + t * BLOCK_D + lane, tl.sum(h * C, 1))
+            tl.debug_barrier()
+            if y is not None:
+                out = tl.load(staged(ys, BLOCK_D))
+                if inputs.D is not None:
+                    out += read_row(inputs.D, k, c, c < channels) * u
+                if inputs.z is not None:
+                    z = read(inputs.z, (b, k), at, c, mask)
+                    out *= z * sigmoid(z)
+                if SUMMED and k > 0:
+                    out += read(y, (b, k), at, c, mask)
+                write(y, (b, k), at, c, mask, out)
+            first += STEPS
+        if y is None:
+            tl.store(states_at(ends, (b, k, s), d, BLOCK_N), h)
+            tl.store(states_at(elapsed, (b, k, s), d, 1), total[:, None])
+        elif ends is not None and s == spans - 1:
+            tl.store(states_at(ends, (b, k), d, BLOCK_N), h)
+        job += tl.num_programs(0)
+
+
+def scan_saved_size(batch: int, K: int, L: int, D: int, N: int, summed: bool) -> int:
+    plan = Plan(batch, K, L, D, N, summed)
+    return batch * K * plan.spans * plan.blocks * plan.block_d * plan.block_n
+
+
+def scan_forward(
+    inputs: Any, walk: Any, softplus: bool, y: Tensor, last: Tensor | None, saved: Tensor | None
+) -> None:
+    plan = Plan.of(inputs)
+    initial, inputs = inputs.initial, plan.padded(inputs)
+
+    def sweep(directions: tuple[int, int], **tensors: Tensor | None) -> None:
+        scratch = 3 * plan.block_d + 2 * plan.block_n
+        flags = {"SOFTPLUS": softplus, "SUMMED": plan.summed}
+        plan.launch(_sweep_kernel, inputs, walk, directions, scratch, **tensors, **flags)
+
+    if saved is None:
+        starts = plan.new_states(y, plan.directions, plan.spans)
+    else:
+        starts = saved.view(plan.batch, plan.directions, plan.spans, -1, plan.block_n)
+    if plan.spans > 1:
+        elapsed = y.new_empty(*starts.shape[:4], 1, dtype=torch.float32)
+        sweep((0, plan.directions), starts=None, ends=starts, elapsed=elapsed, y=None)
+        plan.carry(starts, elapsed, inputs.A, initial, reverse=False)
+    else:
+        starts[:, :, 0] = 0 if initial is None else plan.pad(initial)
+    ends = None if last is None else torch.empty_like(starts[:, :, 0])
+    for k in plan.first_directions():
+        sweep((k, plan.together), starts=starts, ends=ends, elapsed=None, y=y)
+    if last is not None:
+        last.copy_(plan.crop(ends))

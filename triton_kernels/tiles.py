@@ -1,0 +1,95 @@
+"""Strided loads and stores, and the activations, for all the Triton kernels.
+
+A tensor reaches a kernel as the tuple (pointer, *strides), or as None. Offsets are 64-bit.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import is_cuda
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+
+
+def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """An axis of length 1 gets the stride 0, and so broadcasts."""
+    if tensor is None:
+        return None
+    return tensor, *(0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def cdiv(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def power_of_2(at_least: int) -> int:
+    return 1 << (int(at_least) - 1).bit_length()
+
+
+def register_limit(warps: int) -> dict[str, int]:
+    """Left to itself, NVIDIA's assembler spills a few values to reach a rounder register count."""
+    return {"maxnreg": min(255, 2048 // warps)} if is_cuda() else {}
+
+
+@triton.jit
+def origin(tensor: tl.tuple, leading: tl.tuple) -> tl.tensor:
+    """Where `tensor[*leading]` starts."""
+    pointer = tensor[0]
+    for axis in tl.static_range(len(leading)):
+        pointer += tl.cast(leading[axis], tl.int64) * tensor[1 + axis]
+    return pointer
+
+
+@triton.jit
+def address(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The matrix `tensor[*leading, rows, columns]`."""
+    down = origin(tensor, leading) + rows.to(tl.int64)[:, None] * tensor[1 + len(leading)]
+    return down + columns.to(tl.int64)[None, :] * tensor[2 + len(leading)]
+
+
+@triton.jit
+def read(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(address(tensor, leading, rows, columns), mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def packed(pointer: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Rows of a contiguous matrix."""
+    return pointer + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def read_row(tensor: tl.tuple, row: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`tensor[row, columns]` of a matrix, shaped (1, columns)."""
+    pointer = tensor[0] + tl.cast(row, tl.int64) * tensor[1] + columns.to(tl.int64) * tensor[2]
+    return tl.load(pointer, mask, other=0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def write(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, values: tl.tensor) -> None:
+    tl.store(address(tensor, leading, rows, columns), values, mask)
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """To float32's accuracy. NVIDIA's "ieee" form holds both operands in registers, and spills."""
+    return tl.dot(a, b, input_precision="tf32x3" if is_cuda() else "ieee")
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    e = tl.exp2(tl.abs(x) * -LOG2E)
+    return tl.where(x >= 0, 1.0, e) / (1.0 + e)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """max(x, 0) + log1p(e), with log1p(e) = 2·atanh(e / (2 + e)) as a series."""
+    e = tl.exp2(tl.abs(x) * -LOG2E)
+    s = e / (2.0 + e)
+    q = s * s
+    series = 2.0 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * 0.17)))))
+    return tl.maximum(x, 0.0) + s * series
