@@ -53,4 +53,22 @@ SF_INLINE WithSlope softplus_with_slope(Vec x) {
 
 SF_INLINE Vec softplus(Vec x) { return softplus_with_slope(x).value; }
 
+// The normal distribution's mass beyond t, for t in [0, 6].
+SF_INLINE Vec normal_tail(Vec t) {
+  return exp2(polynomial(t, -0.999999547f, -1.15112886f, -0.459014018f, -0.0530703703f, 0.00785383269f,
+                         -0.000699171872f, 2.50348038e-05f));
+}
+
+// The exact one, x·Φ(x).
+SF_INLINE Vec gelu(Vec x) {
+  const Vec t = min(splat(6.f), abs(x));
+  return relu(x) - t * normal_tail(t);
+}
+
+SF_INLINE WithSlope gelu_with_slope(Vec x) {
+  const Vec t = min(splat(6.f), abs(x)), tail = normal_tail(t);
+  const Vec left_slope = tail - t * 0.39894228f * exp2(t * t * (-0.5f * kLog2E));
+  return {relu(x) - t * tail, x > 0.f ? 1.f - left_slope : left_slope};
+}
+
 }  // namespace scanfuse

@@ -3,6 +3,22 @@
 #include "kernels.h"
 #include "runtime.h"
 
+namespace pybind11::detail {
+
+template <>
+struct type_caster<scanfuse::Norm> : scanfuse::StructCaster<scanfuse::Norm, View, View, bool, float> {};
+
+template <>
+struct type_caster<scanfuse::GateWeights> : scanfuse::StructCaster<scanfuse::GateWeights, View, View, View, View, View> {};
+
+template <>
+struct type_caster<scanfuse::WindowWeights> : scanfuse::StructCaster<scanfuse::WindowWeights, View, View, View, View, View> {};
+
+template <>
+struct type_caster<scanfuse::Axis> : scanfuse::StructCaster<scanfuse::Axis, View, View> {};
+
+}  // namespace pybind11::detail
+
 namespace {
 
 // Best first. Only the baseline module is safe to ask.
@@ -33,6 +49,24 @@ PYBIND11_MODULE(SF_MODULE, module) {
   SF_KERNEL(copy);
   SF_KERNEL(matmul);
   SF_KERNEL(outer_sum);
+  SF_KERNEL(pointwise);
+  SF_KERNEL(conv3x3);
+  SF_KERNEL(channel_norm);
+  SF_KERNEL(channel_norm_backward);
+  SF_KERNEL(norm_gate);
+  SF_KERNEL(window_forward);
+  SF_KERNEL(window_backward);
+  SF_KERNEL(modulator_pools);
+  SF_KERNEL(cluster_match);
+  SF_KERNEL(cluster_gather);
+  SF_KERNEL(cluster_spread);
+  SF_KERNEL(has_fft);
+  SF_KERNEL(rfft2);
+  SF_KERNEL(irfft2);
+  SF_KERNEL(spectral_mix);
+  SF_KERNEL(spectral_mix_backward);
+  SF_KERNEL(head_moments);
+  SF_KERNEL(head_output);
   SF_KERNEL(scan_forward);
   SF_KERNEL(scan_backward);
 }

@@ -54,6 +54,17 @@ class PackedMatrix {
 // A single row that stands for every row, such as a bias.
 inline Tile repeated(const float* row) { return {const_cast<float*>(row), 0}; }
 
+// The `start` of a product that adds a bias and some rows of a residual, either of which may be
+// absent. `out` is used for their sum.
+inline Tile starting_point(Tile out, const View& residual, Range rows, const float* bias) {
+  if (!residual) return repeated(bias);
+  const Range columns = all_columns(residual);
+  const Tile start = borrow(residual, rows, columns, out);
+  if (!bias) return start;
+  for_vectors(rows.count, columns.count, [=](i64 p, i64 c) { store(out[p] + c, load(start[p] + c) + load(bias + c)); });
+  return out;
+}
+
 // out = start + left @ right, over `columns` padded to whole vectors. `start` may be `out`, or null.
 void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start = {});
 

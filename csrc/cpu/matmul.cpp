@@ -1,27 +1,10 @@
 // Products of a map's pixels with a small matrix, and of two maps over their pixels. Threads take
 // runs of pixels.
+#include "activations.h"
 #include "gemm.h"
 #include "kernels.h"
 
 namespace scanfuse {
-namespace {
-
-constexpr i64 kPixels = 96;  // per block; a multiple of each height of the micro-kernel
-
-// Calls body(batch item, pixels) for blocks [begin, end) of a (batch, …, channels) tensor.
-struct PixelBlocks {
-  i64 pixels, per_item, count;
-
-  explicit PixelBlocks(const View& maps)
-      : pixels(row_count(maps[0])), per_item(ceil_div(pixels, kPixels)), count(per_item * maps.shape[0]) {}
-
-  template <class Body>
-  void visit(i64 begin, i64 end, Body body) const {
-    for (i64 i = begin; i < end; ++i) body(i / per_item, block(i % per_item * kPixels, kPixels, pixels));
-  }
-};
-
-}  // namespace
 
 void copy(const View& out, const View& x) {
   advise_huge_pages(out);
@@ -33,42 +16,59 @@ void copy(const View& out, const View& x) {
   });
 }
 
-void matmul(const View& out, const View& x, const View& weight, bool add) {
-  if (!add) advise_huge_pages(out);
+void pointwise(const View& out, const View& x, const View& other, const View& other_scale, const View& weight,
+               const View& bias, const View& residual, bool with_relu) {
+  if (out.data != residual.data) advise_huge_pages(out);
   const PixelBlocks blocks(x);
-  const Range inputs = all_columns(x), outputs = all_columns(out);
-  const PackedMatrix packed(weight);
-  parallel_for(blocks.count, grain_for(kPixels * inputs.count * outputs.count), [&](i64 begin, i64 end) {
-    const Scratch spare(kPixels, inputs.count), result(kPixels, outputs.count);
+  const Range inputs = all_columns(x), others = other ? all_columns(other) : Range{0, 0}, outputs = all_columns(out);
+  const bool per_item = weight.shape[0] > 1;
+  const PackedMatrix shared = per_item ? PackedMatrix() : PackedMatrix(weight[0]);
+  const Scratch biases = read_all(bias);
+  parallel_for(blocks.count, grain_for(kPixels * weight.shape[1] * padded(outputs.count)), [&](i64 begin, i64 end) {
+    const Scratch spare(kPixels, std::max(inputs.count, others.count)), scales(kPixels, 1), result(kPixels, outputs.count);
+    PackedMatrix own;
+    i64 packed_for = -1;
     blocks.visit(begin, end, [&](i64 b, Range pixels) {
-      const Tile rows = borrow(x[b], pixels, inputs, spare), direct = in_place(out[b], pixels, outputs);
-      gemm(direct.data ? direct : result, rows, packed, pixels.count, inputs.count, outputs.count, add ? direct : Tile{});
-      if (!direct.data) write(out[b], pixels, outputs, result, add ? Write::add : Write::set);
+      if (per_item && packed_for != b) own = PackedMatrix(weight[packed_for = b]);
+      const PackedMatrix& matrix = per_item ? own : shared;
+      const Destination y(out[b], pixels, result);
+      const Tile start = starting_point(y, residual[b], pixels, biases.data);
+      gemm(y, borrow(x[b], pixels, inputs, spare), matrix, pixels.count, inputs.count, outputs.count, start);
+      if (other) {
+        Tile rows = borrow(other[b], pixels, others, spare);
+        if (other_scale) {
+          read(other_scale[b], pixels, {0, 1}, scales);
+          for_vectors(pixels.count, others.count, [&](i64 p, i64 c) { store(spare[p] + c, load(rows[p] + c) * scales[p][0]); });
+          rows = spare;
+        }
+        gemm(y, rows, matrix.from(inputs.count), pixels.count, others.count, outputs.count, y);
+      }
+      if (with_relu) for_vectors(pixels.count, outputs.count, [&](i64 p, i64 c) { store(y[p] + c, relu(load(y[p] + c))); });
+      y.commit();
     });
   });
 }
 
+void matmul(const View& out, const View& x, const View& weight, bool add) {
+  const View for_all_items{weight.data, weight.type, 3, {1, weight.shape[0], weight.shape[1]}, {0, weight.stride[0], weight.stride[1]}};
+  pointwise(out, x, {}, {}, for_all_items, {}, add ? out : View{}, false);
+}
+
 void outer_sum(const View& out, const View& x, const View& y) {
-  constexpr i64 kBlocksPerSum = 64;  // summing in two levels keeps millions of terms accurate
   const PixelBlocks blocks(x);
   const Range rows = all_columns(x), columns = all_columns(y);
   const Slots slots(blocks.count, grain_for(kPixels * rows.count * columns.count));
-  std::vector<Scratch> totals(slots.slots);
+  std::vector<LongSum> sums(slots.slots);
   slots.run([&](i64 slot, i64 begin, i64 end) {
     const Scratch left(kPixels, rows.count), right(kPixels, columns.count);
-    Scratch sum(rows.count, columns.count);
-    totals[slot] = Scratch::zeros(rows.count, columns.count);
-    for (; begin < end; begin += kBlocksPerSum) {
-      sum.clear();
-      blocks.visit(begin, std::min(end, begin + kBlocksPerSum), [&](i64 b, Range pixels) {
-        gemm(sum, Left::transposed(borrow(x[b], pixels, rows, left)), borrow(y[b], pixels, columns, right),
-             rows.count, pixels.count, columns.count, sum);
-      });
-      totals[slot] += sum;
-    }
+    LongSum& sum = sums[slot] = LongSum(rows.count, columns.count);
+    blocks.visit(begin, end, [&](i64 b, Range pixels) {
+      gemm(sum, Left::transposed(borrow(x[b], pixels, rows, left)), borrow(y[b], pixels, columns, right), rows.count,
+           pixels.count, columns.count, sum);
+      sum.count(pixels.count);
+    });
   });
-  for (i64 slot = 1; slot < slots.slots; ++slot) totals[0] += totals[slot];
-  write_all(out, totals[0]);
+  write_all(out, combine(sums));
 }
 
 }  // namespace scanfuse

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "simd.h"
 
@@ -80,6 +81,36 @@ class Scratch : public Tile {
   i64 size_ = 0;
   std::unique_ptr<float, Free> memory_;
 };
+
+// A sum over very many pixels. Terms go to the tile itself, which is folded into the total now
+// and then, so that rounding errors stay small.
+class LongSum : public Scratch {
+ public:
+  LongSum() = default;
+  LongSum(i64 rows, i64 columns) : Scratch(zeros(rows, columns)), total_(zeros(rows, columns)) {}
+
+  void count(i64 terms) {
+    if ((terms_ += terms) >= 2048) total();
+  }
+
+  Scratch& total() {
+    total_ += *this;
+    clear();
+    terms_ = 0;
+    return total_;
+  }
+
+ private:
+  Scratch total_;
+  i64 terms_ = 0;
+};
+
+// Adds up the threads' sums, in order.
+inline Tile combine(std::vector<LongSum>& sums) {
+  Scratch& total = sums[0].total();
+  for (std::size_t i = 1; i < sums.size(); ++i) total += sums[i].total();
+  return total;
+}
 
 // Calls body(row, column) for each vector of a rows × columns tile.
 template <class Body>

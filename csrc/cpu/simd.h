@@ -61,6 +61,17 @@ SF_INLINE Vec min(Vec a, Vec b) {
 
 SF_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
 
+SF_INLINE Vec sqrt(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  SF_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
+
 SF_INLINE IntVec lane_numbers() {
   IntVec numbers{};
   for (int i = 0; i < kLanes; ++i) numbers[i] = i;

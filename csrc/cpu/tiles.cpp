@@ -215,6 +215,23 @@ i64 row_count(const View& matrix) {
   return count;
 }
 
+View select(const View& view, int axis, i64 index) {
+  View moved = view;
+  std::rotate(moved.shape, moved.shape + axis, moved.shape + axis + 1);
+  std::rotate(moved.stride, moved.stride + axis, moved.stride + axis + 1);
+  return moved[index];
+}
+
+View narrow(View view, int axis, Range range) {
+  view.data += range.first * view.stride[axis] * size_of(view.type);
+  view.shape[axis] = range.count;
+  return view;
+}
+
+void transpose(Tile out, Tile tile, i64 rows, i64 columns) {
+  read_plane<Float32>({reinterpret_cast<char*>(tile.data), 1, tile.pitch}, {0, columns}, rows, out);
+}
+
 View transposed(View matrix) {
   if (matrix.rank == 2) {
     std::swap(matrix.shape[0], matrix.shape[1]);

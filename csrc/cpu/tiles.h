@@ -61,8 +61,48 @@ inline void write_all(const View& matrix, Tile tile) {
   if (matrix) write(matrix, all_rows(matrix), all_columns(matrix), tile);
 }
 
+// Fixes, or cuts down, any one axis of a view.
+View select(const View& view, int axis, i64 index);
+View narrow(View view, int axis, Range range);
+
+// Of a tile of whole vectors. Each row of `out` is zeroed from there up to a whole vector.
+void transpose(Tile out, Tile tile, i64 rows, i64 columns);
+
 // Of a (rows, columns) matrix. A (columns) vector stays as it is.
 View transposed(View matrix);
+
+constexpr i64 kPixels = 96;  // per block; a multiple of each height of the micro-kernel
+
+// A (batch, H, W, channels) tensor as blocks of pixels.
+struct PixelBlocks {
+  i64 pixels, per_item, count;
+
+  explicit PixelBlocks(const View& maps)
+      : pixels(row_count(maps[0])), per_item(ceil_div(pixels, kPixels)), count(per_item * maps.shape[0]) {}
+
+  // Calls body(batch item, pixels) for the blocks [begin, end).
+  template <class Body>
+  void visit(i64 begin, i64 end, Body body) const {
+    for (i64 i = begin; i < end; ++i) body(i / per_item, block(i % per_item * kPixels, kPixels, pixels));
+  }
+};
+
+// Where to compute rows of an output: in it, if they form a tile there, or else in `spare`.
+struct Destination : Tile {
+  Destination(const View& matrix, Range rows, Tile spare)
+      : Tile(in_place(matrix, rows, all_columns(matrix))), matrix_(matrix), rows_(rows), direct_(data) {
+    if (!direct_) static_cast<Tile&>(*this) = spare;
+  }
+
+  void commit() const {
+    if (!direct_) write(matrix_, rows_, all_columns(matrix_), *this);
+  }
+
+ private:
+  View matrix_;
+  Range rows_;
+  bool direct_;
+};
 
 // Cache lines that will be wanted soon. An arithmetic loop requests a few per turn, so that
 // memory and arithmetic overlap.

@@ -54,6 +54,9 @@ def _unless_installed(module: str, reason: str) -> str | None:
     return None if importlib.util.find_spec(module) else reason
 
 
+CORE = frozenset({"scan", "cluster", "spectral"})
+GPU_SHELL = frozenset({"window", "norm", "norm_gate"})
+
 # In order of preference.
 BACKENDS = {
     backend.name: backend
@@ -62,14 +65,14 @@ BACKENDS = {
             "cpu",
             "scanfuse.backends.cpu",
             "cpu",
-            frozenset({"scan"}),
+            CORE | GPU_SHELL | {"pointwise", "conv3x3", "modulator", "head"},
             None if cpu.BUILT else "scanfuse was installed without a C++ compiler",
         ),
         Backend(
             "triton",
             "scanfuse._triton",
             "cpu" if TRITON_INTERPRETED else "cuda",
-            frozenset({"scan"}),
+            CORE | GPU_SHELL,
             _unless_installed("triton", "Triton is not installed"),
             automatic=not TRITON_INTERPRETED,
         ),
@@ -121,9 +124,14 @@ def require(name: str, op: str, x: Tensor) -> None:
         raise RuntimeError(f"the {name} back end cannot run this call: {obstacle}")
 
 
-def choose(op: str, x: Tensor, requested: str | None = None) -> str:
-    """The back end for an op whose main input is x."""
-    preferred = _preference.name
+def wants_reference(x: Tensor) -> bool:
+    """For ops whose fused path needs no kernel, and so runs on any device."""
+    return _preference.name == REFERENCE or x.dtype == torch.float64 or _is_transformed()
+
+
+def choose(op: str, x: Tensor, requested: str | None = None, preferred: str | None = None) -> str:
+    """The back end for an op whose main input is x. `preferred` acts like `use_backend`."""
+    preferred = preferred or _preference.name
     if requested is not None:
         _check_name(requested)
     elif preferred is not None and (preferred == REFERENCE or op in BACKENDS[preferred].ops):

@@ -37,6 +37,38 @@ class Walk(NamedTuple):
     width: int = 0  # without `order`: the map's width for the built-in four, or 0 for a sequence
 
 
+class Norm(NamedTuple):
+    """Over the channels: LayerNorm if centred, else RMS norm. Without a weight, no norm."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    centred: bool = False
+    eps: float = 0.0
+
+
+class GateWeights(NamedTuple):
+    shift: Tensor | None  # (D,)
+    gate_weight: Tensor  # (D, C)
+    gate_bias: Tensor | None
+    out_weight: Tensor  # (C_out, D)
+    out_bias: Tensor | None
+
+
+class WindowWeights(NamedTuple):
+    """1×1 and depthwise 3×3; then SiLU, or with out_weight `GELU(first half) · second` and 1×1."""
+
+    in_weight: Tensor  # (wide, C)
+    in_bias: Tensor | None
+    depthwise: Tensor  # (wide, 9)
+    depthwise_bias: Tensor | None
+    out_weight: Tensor | None  # (C_out, wide / 2)
+
+
+class Axis(NamedTuple):
+    cells: Tensor  # (outputs, 2) int64: the input cells on either side
+    offsets: Tensor  # (outputs, 2) float32
+
+
 class Kernels(Protocol):
     def copy(self, out: Tensor, x: Tensor, /) -> None:
         """Changes a map's layout or dtype."""
@@ -74,3 +106,152 @@ class Kernels(Protocol):
         /,
     ) -> None:
         """Fills a gradient for each input that is given; those of B and C may be None."""
+
+    # Clusters. Matrices are (batch, fold², heads·K, C). Scores are float32, (batch, heads·K, H, W);
+    # or, with int32 indices of the same shape, (batch, heads, H, W).
+
+    def cluster_match(
+        self,
+        scores: Tensor,
+        indices: Tensor | None,
+        norms: Tensor | None,
+        x: Tensor,
+        probes: Tensor,
+        probe_bias: Tensor | None,
+        key_weight: Tensor | None,
+        key_bias: Tensor | None,
+        signs: Tensor | None,
+        fold: int,
+        /,
+    ) -> None:
+        """Scores `probe · x + bias`. With `norms`, fills that with the length of each head's key,
+        and divides by it. With `signs` (fold²,), fills `indices` with the first largest
+        `sign · score`; without, reads them."""
+
+    def cluster_gather(
+        self,
+        sums: Tensor,
+        totals: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        indices: Tensor | None,
+        fold: int,
+        /,
+    ) -> None:
+        """Per region and centroid, `Σ score · x` and `Σ score`, in float32."""
+
+    def cluster_spread(
+        self, out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int, /
+    ) -> None:
+        """Per pixel, `Σ score · weight` over heads and centroids."""
+
+    # Spectra are float32, (batch, H, W // 2 + 1, C, 2).
+
+    def has_fft(self, height: int, width: int, /) -> bool:
+        """Whether the next two kernels exist, and beat PyTorch's at this size."""
+
+    def rfft2(self, spectrum: Tensor, x: Tensor, /) -> None: ...
+
+    def irfft2(self, out: Tensor, spectrum: Tensor, /) -> None:
+        """Overwrites the spectrum."""
+
+    def spectral_mix(
+        self, out: Tensor, spectrum: Tensor, weight: Tensor, bias: Tensor | None, width: int, /
+    ) -> None:
+        """The channel mix, ReLU and Hermitian step. Where `has_fft`, `out` may be the spectrum."""
+
+    def spectral_mix_backward(
+        self,
+        dspectrum: Tensor,
+        dweight: Tensor,
+        dbias: Tensor | None,
+        spectrum: Tensor,
+        dout: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        width: int,
+        /,
+    ) -> None:
+        """dout is the transform of the output's gradient, and dspectrum that of the input's."""
+
+    # The rest are the kernels of the ops of the same names.
+
+    def window_forward(
+        self, out: Tensor, x: Tensor, norm: Norm, weights: WindowWeights, residual: bool, /
+    ) -> None: ...
+
+    def window_backward(
+        self, dx: Tensor, grads: WindowWeights, x: Tensor, weights: WindowWeights, dy: Tensor, /
+    ) -> None:
+        """Without the norm and the residual."""
+
+    def channel_norm(self, out: Tensor, x: Tensor, norm: Norm, /) -> None: ...
+
+    def channel_norm_backward(
+        self,
+        dx: Tensor,
+        dweight: Tensor,
+        dbias: Tensor,
+        x: Tensor,
+        norm: Norm,
+        dy: Tensor,
+        extra: Tensor | None,
+        /,
+    ) -> None:
+        """`extra` is added to dx."""
+
+    def norm_gate(
+        self,
+        out: Tensor,
+        y: Tensor,
+        x: Tensor,
+        norm: Norm,
+        weights: GateWeights,
+        residual: Tensor | None,
+        /,
+    ) -> None: ...
+
+    def pointwise(
+        self,
+        out: Tensor,
+        x: Tensor,
+        other: Tensor | None,
+        other_scale: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        relu: bool,
+        /,
+    ) -> None:
+        """The weight is (1 or batch, inputs, outputs)."""
+
+    def conv3x3(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        relu: bool,
+        /,
+    ) -> None:
+        """The weight is contiguous."""
+
+    def modulator_pools(self, pools: Tensor, gate: Tensor, x: Tensor, weight: Tensor, /) -> None:
+        """The gate is (batch, H, W) and the weight (2·7, 7)."""
+
+    def head_moments(
+        self, moments: Tensor, features: Tensor, rows: Axis, columns: Axis, stages: list[Tensor], /
+    ) -> None: ...
+
+    def head_output(
+        self,
+        out: Tensor,
+        features: Tensor,
+        rows: Axis,
+        columns: Axis,
+        stages: list[Tensor],
+        weight: Tensor,
+        bias: Tensor,
+        /,
+    ) -> None: ...

@@ -75,8 +75,28 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
 
 
-def check_map(name: str, x: Any) -> None:
+def check_map(name: str, x: Any, channels: int | str = "channels") -> None:
     """A (batch, channels, H, W) tensor in which only the batch may be empty."""
-    check(name, x, ("batch", "channels", "H", "W"))
+    check(name, x, ("batch", channels, "H", "W"))
     if x.shape[1] == 0 or x.shape[2] == 0 or x.shape[3] == 0:
         raise ValueError(f"{name} must have at least one channel and pixel, got {_spell(x.shape)}")
+
+
+def check_beside(name: str, other: Any, x: Tensor, channels: int | str) -> None:
+    """An optional map with the batch and size of x."""
+    check(name, other, (x.shape[0], channels, x.shape[2], x.shape[3]), like=x, optional=True)
+
+
+def as_matrix(name: str, weight: Any, outputs: int | str, inputs: int, like: Tensor) -> Tensor:
+    """Checks the weight of a 1×1 convolution, with or without its two last axes."""
+    check(name, weight, (outputs, inputs), (outputs, inputs, 1, 1), like=like)
+    check_positive(f"the first axis of {name}", weight.shape[0])
+    return weight.flatten(1)
+
+
+def as_affine(name: str, pair: Any) -> tuple[Any, Any]:
+    if pair is None:
+        return None, None
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[0] is None:
+        raise TypeError(f"{name} must be a (weight, bias) pair or None, got {type(pair).__name__}")
+    return pair[0], pair[1]

@@ -1,5 +1,7 @@
 """Feature maps are logically (B, C, H, W). Kernels see (B, H, W, C), and make channels-last ones."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,10 +16,9 @@ def new_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Te
     )
 
 
-def pixels(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1)
+def pixels(x: Any) -> Any:
+    return None if x is None else x.permute(0, 2, 3, 1)
 
 
-def planes(x: Tensor) -> Tensor:
-    """The inverse of `pixels`."""
-    return x.permute(0, 3, 1, 2)
+def pixel_count(shape: torch.Size) -> int:
+    return shape[0] * shape[2] * shape[3]

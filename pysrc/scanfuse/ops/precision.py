@@ -12,17 +12,24 @@ def is_autocast(x: Tensor) -> bool:
     return device != "meta" and torch.is_autocast_enabled(device)
 
 
+def like(x: Tensor, *arguments: Any) -> list[Any]:
+    """The arguments, with each floating tensor in x's dtype."""
+    return _cast(arguments, x.dtype)
+
+
+def _cast(arguments: Any, dtype: torch.dtype) -> list[Any]:
+    return [
+        a.to(dtype) if isinstance(a, Tensor) and a.is_floating_point() else a for a in arguments
+    ]
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def in_full_precision(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
     """Calls a plain PyTorch function on float32 (or float64) tensors, outside autocast."""
-    dtype = compute_dtype(x)
-    wide = [
-        a.to(dtype) if isinstance(a, Tensor) and a.is_floating_point() else a
-        for a in (x, *arguments)
-    ]
+    wide = _cast((x, *arguments), compute_dtype(x))
     if not is_autocast(x):
         return function(*wide)
     with torch.autocast(x.device.type, enabled=False):

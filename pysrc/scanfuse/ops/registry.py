@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from scanfuse import backends
-from scanfuse.ops.precision import is_autocast
+from scanfuse.ops.precision import in_full_precision, is_autocast
 
 _library = torch.library.Library("scanfuse", "DEF")
 
@@ -27,29 +27,35 @@ def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
 
 
 def register(
-    family: str, schema: str, multiply_adds: Callable[..., int]
+    family: str, schema: str, multiply_adds: Callable[..., int], kernel_optional: bool = False
 ) -> Callable[[Callable[..., Any]], Any]:
     """Makes a function the op `torch.ops.scanfuse.<its name>`.
 
     The schema starts with the op's main tensor and ends with `str backend`. The function gets,
     in place of that name, the back end's kernels and whether to launch them. It checks its
     arguments and allocates its results either way, and so is its own fake implementation.
+    Where the kernel is optional, the back end may be "reference", and the kernels are then None.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
         name = function.__name__.lstrip("_")
 
+        def kernels_of(backend: str) -> Any:
+            absent = kernel_optional and backend == backends.REFERENCE
+            return None if absent else backends.kernels(backend)
+
         def real(x: Tensor, *arguments: Any) -> Any:
             *rest, backend = arguments
-            backends.require(backend, family, x)
-            kernels = backends.kernels(backend)
+            if not kernel_optional or backend != backends.REFERENCE:
+                backends.require(backend, family, x)
+            kernels = kernels_of(backend)
             if x.is_cpu and not is_autocast(x):
                 return function(x, *rest, kernels, True)
             with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
                 return function(x, *rest, kernels, True)
 
         def fake(*arguments: Any) -> Any:
-            return function(*arguments[:-1], backends.kernels(arguments[-1]), LAUNCH_ON_META)
+            return function(*arguments[:-1], kernels_of(arguments[-1]), LAUNCH_ON_META)
 
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, real, "CompositeExplicitAutograd")
@@ -65,15 +71,19 @@ def register(
 
 
 def register_gradient(
-    op: Any, backward: Callable[..., Sequence[Tensor | None]], keep_outputs: Sequence[int] = ()
+    op: Any,
+    backward: Callable[..., Sequence[Tensor | None]],
+    keep: Callable[[Any, Any], Sequence[Tensor | None]] = lambda inputs, output: (),
 ) -> None:
-    """`backward(inputs, kept outputs, *output gradients)` gives the leading inputs' gradients."""
+    """`backward(inputs, kept, *output gradients)` gives the gradients of the leading inputs.
+
+    `keep(inputs, output)` picks the outputs that it needs.
+    """
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        outputs = output if isinstance(output, tuple) else (output,)
         ctx.constants = [None if isinstance(a, Tensor) else a for a in inputs]
         tensors = [a if isinstance(a, Tensor) else None for a in inputs]
-        ctx.save_for_backward(*tensors, *(outputs[i] for i in keep_outputs))
+        ctx.save_for_backward(*tensors, *keep(inputs, output))
         ctx.set_materialize_grads(False)
 
     def run(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -85,6 +95,31 @@ def register_gradient(
         return (*grads, *[None] * (count - len(grads)))
 
     torch.library.register_autograd(op, run, setup_context=setup_context, lib=_library)
+
+
+def recomputed(composition: Callable[..., Any]) -> Callable[..., Sequence[Tensor | None]]:
+    """A backward that runs the op's plain PyTorch form again, and differentiates that."""
+
+    def backward(inputs: Any, kept: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
+        again = torch.is_grad_enabled()
+        wanted = [a if isinstance(a, Tensor) and a.requires_grad else None for a in inputs[:-1]]
+        with torch.enable_grad():
+            # A view hides from autograd how one input depends on another.
+            leaves = [t if t is None else t.view_as(t) for t in wanted]
+            arguments = [a if t is None else t for a, t in zip(inputs, leaves, strict=False)]
+            results = in_full_precision(composition, *arguments)
+        results = results if isinstance(results, tuple) else (results,)
+        pairs = zip(results, output_grads, strict=True)
+        used = [(y, dy.to(y.dtype)) for y, dy in pairs if dy is not None and y.requires_grad]
+        if not used:
+            return []
+        outputs, incoming = zip(*used, strict=True)
+        grads = torch.autograd.grad(
+            outputs, given(leaves), incoming, create_graph=again, allow_unused=True
+        )
+        return spread(grads, leaves)
+
+    return backward
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

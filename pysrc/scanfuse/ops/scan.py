@@ -176,7 +176,7 @@ def _gradient(inputs: Any, kept: Any, dy: Any, dlast: Any, _: Any) -> list[Tenso
     return spread(_scan_backward(*tensors, saved.detach(), dy, dlast, softplus, backend), tensors)
 
 
-register_gradient(_scan, _gradient, keep_outputs=[2])
+register_gradient(_scan, _gradient, keep=lambda _, output: output[2:])
 
 
 def _regroup(matrix: Tensor, groups: int) -> Tensor:

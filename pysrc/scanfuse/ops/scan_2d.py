@@ -14,7 +14,7 @@ from torch import Tensor
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels, ScanTensors, Walk
 from scanfuse.ops.checks import check, check_map, check_positive
-from scanfuse.ops.layout import new_map, pixels
+from scanfuse.ops.layout import new_map, pixel_count, pixels
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import (
     given,
@@ -109,7 +109,7 @@ def _saved_size(kernels: Kernels, x: Tensor, dt_bias: Tensor, A: Tensor) -> int:
 
 def _multiply_adds(x: Any, x_proj: Any, dt_proj: Any, dt_bias: Any, A: Any, *_: Any) -> int:
     per_pixel = math.prod(x_proj) + math.prod(dt_proj) + MULTIPLY_ADDS_PER_UPDATE * math.prod(A)
-    return x[0] * x[2] * x[3] * per_pixel
+    return pixel_count(x) * per_pixel
 
 
 @register("scan", f"({_INPUTS}, bool keep, str backend) -> (Tensor, Tensor)", _multiply_adds)
@@ -155,7 +155,7 @@ def _gradient(inputs: Any, kept: Any, dy: Any, _: Any) -> list[Tensor | None]:
     return spread(_scan_2d_backward(*tensors, orders, saved.detach(), dy, backend), tensors)
 
 
-register_gradient(_scan_2d, _gradient, keep_outputs=[1])
+register_gradient(_scan_2d, _gradient, keep=lambda _, output: output[1:])
 
 
 def selective_scan_2d(

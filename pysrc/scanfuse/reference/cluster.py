@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scanfuse.reference.conv import conv1x1
+
 NORM_FLOOR = 1e-12
 MEAN_COSINE_FLOOR = 1e-3
 
@@ -24,7 +26,7 @@ def _join(pieces: list[Tensor], fold: int) -> Tensor:
 
 def _heads(x: Tensor, weight: Tensor | None, bias: Tensor | None, heads: int) -> Tensor:
     if weight is not None:
-        x = F.conv2d(x, weight.flatten(1)[..., None, None], bias)
+        x = conv1x1(x, weight, bias)
     return x.unflatten(1, (heads, x.shape[1] // heads))
 
 

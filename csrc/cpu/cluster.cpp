@@ -1,0 +1,215 @@
+// The three products of a map, the centroids and their scores: matching, gathering and spreading.
+//
+// Threads take blocks of a region's pixels. A block's scores become a dense (heads·K, pixels) tile
+// in cache, in hard mode too, so each product is one call of the matrix micro-kernel. Matching
+// puts pixels on the lanes, so that norms and the best of K need no sums across lanes.
+#include "../common/cluster.h"
+
+#include "gemm.h"
+#include "kernels.h"
+
+namespace scanfuse {
+namespace {
+
+constexpr i64 kBlock = 64;     // pixels
+constexpr i64 kShare = 4096;   // pixels of a region that a thread takes at once
+
+// A block of pixels of one region of one batch item.
+struct Block {
+  i64 b, index;
+  Region region;
+  Range pixels;
+
+  View of(const View& maps) const {
+    return narrow(narrow(maps[b], 0, {region.top, region.height}), 1, {region.left, region.width});
+  }
+
+  // Calls body(p, pixel p's element) in an (H, W) plane of T.
+  template <class T, class Body>
+  SF_INLINE void for_pixels(const View& plane, Body body) const {
+    i64 y = pixels.first / region.width, x = pixels.first % region.width;
+    for (i64 p = 0; p < pixels.count; ++y, x = 0) {
+      T* element = plane.as<T>() + (region.top + y) * plane.stride[0] + (region.left + x) * plane.stride[1];
+      const i64 end = std::min(pixels.count, p + region.width - x), step = plane.stride[1];
+      for (; p < end; ++p, element += step) body(p, *element);
+    }
+  }
+};
+
+struct Shares {
+  i64 height, width, fold, per_region, count;
+
+  Shares(const View& maps, i64 fold)
+      : height(maps.shape[1]), width(maps.shape[2]), fold(fold),
+        per_region(ceil_div(largest(), kShare)), count(maps.shape[0] * fold * fold * per_region) {
+    if (count < thread_count() && largest() >= 4 * kBlock) per_region *= 4, count *= 4;
+  }
+
+  i64 largest() const { return ceil_div(height, fold) * ceil_div(width, fold); }
+  i64 grain(i64 cost_per_pixel) const { return grain_for(cost_per_pixel * largest() / per_region); }
+
+  template <class Body>
+  void visit(i64 share, Body body) const {
+    const i64 index = share / per_region % (fold * fold), part = share % per_region;
+    const Region region(index, fold, height, width);
+    const i64 blocks = ceil_div(region.pixels(), kBlock);
+    for (i64 i = blocks * part / per_region; i < blocks * (part + 1) / per_region; ++i)
+      body(Block{share / per_region / (fold * fold), index, region, block(i * kBlock, kBlock, region.pixels())});
+  }
+};
+
+// The (heads·K, C) matrix of a block's region in a (batch, regions, heads·K, C) tensor.
+class RegionMatrix : public Scratch {
+ public:
+  explicit RegionMatrix(const View& tensor) : Scratch(tensor.shape[2], tensor.shape[3]), tensor_(tensor) {}
+
+  void load_for(const Block& block) {
+    if (block.b == b_ && block.index == index_) return;
+    const View matrix = tensor_[b_ = block.b][index_ = block.index];
+    read(matrix, all_rows(matrix), all_columns(matrix), *this);
+  }
+
+ private:
+  const View& tensor_;
+  i64 b_ = -1, index_ = -1;
+};
+
+// An index that is no centroid's gives its pixel no score.
+void read_scores(Tile dense, const Block& block, const View& scores, const View& indices, i64 rows) {
+  const i64 planes = scores.shape[1], centroids = rows / planes;
+  alignas(64) float values[kBlock] = {}, chosen[kBlock] = {};
+  for (i64 plane = 0; plane < planes; ++plane) {
+    block.for_pixels<float>(scores[block.b][plane], [&](i64 p, float score) { values[p] = score; });
+    if (indices) block.for_pixels<std::int32_t>(indices[block.b][plane], [&](i64 p, std::int32_t k) { chosen[p] = float(k); });
+    for_vectors(centroids, kBlock, [&](i64 k, i64 p) {
+      store(dense[plane * centroids + k] + p, load(chosen + p) == float(k) ? load(values + p) : Vec{});
+    });
+  }
+}
+
+void fill_rows(Tile tile, i64 rows, const float* values, i64 step) {
+  for_vectors(rows, kBlock, [&](i64 row, i64 p) { store(tile[row] + p, splat(values[row * step])); });
+}
+
+}  // namespace
+
+void cluster_match(const View& scores, const View& indices, const View& norms, const View& x, const View& probes,
+                   const View& probe_bias, const View& key_weight, const View& key_bias, const View& signs, i64 fold) {
+  const Shares shares(x, fold);
+  const Range channels = all_columns(x);
+  const i64 rows = probes.shape[2], heads = (norms ? norms : scores).shape[1], centroids = rows / heads;
+  const i64 keys = key_weight ? key_weight.shape[0] : channels.count, depth = keys / heads;
+  const Scratch key_matrix = read_all(key_weight), key_shift = read_all(key_bias);
+
+  parallel_for(shares.count, shares.grain((rows + 8 + (key_weight ? keys : 0)) * channels.count), [&](i64 begin, i64 end) {
+    const Scratch spare(kBlock, channels.count), lanes(channels.count, kBlock), dots(rows, kBlock), key(key_weight ? depth : 0, kBlock);
+    RegionMatrix probe(probes);
+    Lookahead ahead;
+    const auto match = [&](const Block& block) {
+      const i64 count = block.pixels.count;
+      const View map = block.of(x);
+      transpose(lanes, borrow(map, block.pixels, channels, spare), count, channels.count);
+      ahead.clear();
+      ahead.add(map, scanfuse::block(block.pixels.end(), kBlock, block.region.pixels()), channels);
+      ahead.spread_over(keys);
+      probe.load_for(block);
+      if (probe_bias) fill_rows(dots, rows, probe_bias[block.b][block.index].as<float>(), probe_bias.stride[2]);
+      gemm(dots, probe, lanes, rows, channels.count, count, probe_bias ? Tile(dots) : Tile{});
+
+      alignas(64) float values[kBlock], chosen[kBlock];
+      const auto emit = [&](const View& plane, const float* from) { block.for_pixels<float>(plane, [&](i64 p, float& out) { out = from[p]; }); };
+      for (i64 head = 0; head < heads; ++head) {
+        const Tile own = dots.from(head * centroids);
+        if (norms) {
+          if (key_weight) gemm(key, key_matrix.from(head * depth), lanes, depth, channels.count, count);
+          const Tile f = key_weight ? Tile(key) : lanes.from(head * depth);
+          Vec squares[kBlock / kLanes] = {};
+          for (i64 i = 0; i < depth; ++i) {
+            ahead.request();
+            const float shift = key_bias ? key_shift.data[head * depth + i] : 0.f;
+            SF_UNROLL for (int j = 0; j < kBlock / kLanes; ++j) {
+              const Vec v = load(f[i] + j * kLanes) + shift;
+              squares[j] += v * v;
+            }
+          }
+          for (i64 p = 0; p < count; p += kLanes) store(values + p, max(splat(kNormFloor), sqrt(squares[p / kLanes])));
+          for_vectors(centroids, count, [&](i64 k, i64 p) { store(own[k] + p, load(own[k] + p) / load(values + p)); });
+          emit(norms[block.b][head], values);
+        }
+        if (!indices) {
+          for (i64 k = 0; k < centroids; ++k) emit(scores[block.b][head * centroids + k], own[k]);
+          continue;
+        }
+        if (signs) {
+          const float sign = signs.as<float>()[block.index * signs.stride[0]];
+          for (i64 p = 0; p < count; p += kLanes) {
+            Vec best = load(own[0] + p), index{};
+            for (i64 k = 1; k < centroids; ++k) {
+              const IntVec wins = load(own[k] + p) * sign > best * sign;
+              best = wins ? load(own[k] + p) : best, index = wins ? splat(float(k)) : index;
+            }
+            store(values + p, best), store(chosen + p, index);
+          }
+          block.for_pixels<std::int32_t>(indices[block.b][head], [&](i64 p, std::int32_t& k) { k = std::int32_t(chosen[p]); });
+        } else {
+          block.for_pixels<std::int32_t>(indices[block.b][head], [&](i64 p, std::int32_t k) { values[p] = k >= 0 && k < centroids ? own[k][p] : 0.f; });
+        }
+        emit(scores[block.b][head], values);
+      }
+    };
+    for (i64 share = begin; share < end; ++share) shares.visit(share, match);
+  });
+}
+
+void cluster_gather(const View& sums, const View& totals, const View& x, const View& scores, const View& indices, i64 fold) {
+  const Shares shares(x, fold);
+  const Range channels = all_columns(x);
+  const i64 rows = sums.shape[2], total_column = padded(channels.count);
+  const Scratch parts(shares.count * rows, total_column + kLanes);  // each row ends with its total, lane by lane
+
+  parallel_for(shares.count, shares.grain((rows + 8) * channels.count), [&](i64 begin, i64 end) {
+    const Scratch spare(kBlock, channels.count), dense(rows, kBlock), recent(rows, channels.count);
+    for (i64 share = begin; share < end; ++share) {
+      const Tile part = parts.from(share * rows);
+      std::fill(part[0], part[rows], 0.f);
+      shares.visit(share, [&](const Block& block) {
+        read_scores(dense, block, scores, indices, rows);
+        gemm(recent, dense, borrow(block.of(x), block.pixels, channels, spare), rows, block.pixels.count, channels.count);
+        for_vectors(rows, channels.count, [&](i64 row, i64 c) { add_to(part[row] + c, load(recent[row] + c)); });
+        for_vectors(rows, kBlock, [&](i64 row, i64 p) { add_to(part[row] + total_column, load(dense[row] + p)); });
+      });
+    }
+  });
+
+  parallel_for(shares.count / shares.per_region, grain_for(8 * shares.per_region * rows * parts.pitch), [&](i64 begin, i64 end) {
+    for (i64 i = begin; i < end; ++i) {
+      const Tile first = parts.from(i * shares.per_region * rows);
+      for (i64 step = 1; step < shares.per_region; step *= 2)  // pairwise
+        for (i64 part = 0; part + step < shares.per_region; part += 2 * step)
+          for_vectors(rows, parts.pitch, [&](i64 row, i64 c) { add_to(first[part * rows + row] + c, load(first[(part + step) * rows + row] + c)); });
+      write_all(sums[i / (fold * fold)][i % (fold * fold)], first);
+      const View total = totals[i / (fold * fold)][i % (fold * fold)];
+      for (i64 row = 0; row < rows; ++row) total.as<float>()[row * total.stride[0]] = sum_lanes(load(first[row] + total_column))[0];
+    }
+  });
+}
+
+void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices, i64 fold) {
+  advise_huge_pages(out);
+  const Shares shares(out, fold);
+  const i64 rows = weights.shape[2], channels = weights.shape[3];
+  parallel_for(shares.count, shares.grain((rows + 8) * channels), [&](i64 begin, i64 end) {
+    const Scratch spare(kBlock, channels), dense(rows, kBlock);
+    RegionMatrix matrix(weights);
+    for (i64 share = begin; share < end; ++share)
+      shares.visit(share, [&](const Block& block) {
+        matrix.load_for(block);
+        read_scores(dense, block, scores, indices, rows);
+        const Destination result(block.of(out), block.pixels, spare);
+        gemm(result, Left::transposed(dense), matrix, block.pixels.count, rows, channels);
+        result.commit();
+      });
+  });
+}
+
+}  // namespace scanfuse

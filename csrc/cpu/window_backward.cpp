@@ -1,0 +1,141 @@
+// The backward pass of window_forward, after its norm. See window.h.
+//
+// As a row of the wide tensor is recomputed, the row above it gets the gradient of its
+// convolution, in a second ring, and the row above that gets its own gradient.
+#include "window.h"
+
+namespace scanfuse {
+namespace {
+
+struct Transposes {
+  PackedMatrix from_out, to_input;  // (outputs, hidden) and (wide, inputs)
+
+  Transposes(const WindowWeights& w, const Expansion& e)
+      : from_out(e.gated ? PackedMatrix(w.out_weight) : PackedMatrix()), to_input(e.wide, e.inputs) {
+    e.for_groups([&](Range channels, i64 row) {
+      for (i64 c = 0; c < e.inputs; c += kPanel) {
+        const Tile rows = to_input.at(row, c);
+        read(w.in_weight, channels, block(c, kPanel, e.inputs), rows);
+        std::fill(rows[channels.count], rows[padded(channels.count)], 0.f);
+      }
+    });
+  }
+};
+
+class Backward {
+ public:
+  Backward(const Expansion& e, const Transposes& transposes, const Strips& strips, i64 outputs, LongSum& dexpansion, LongSum& dout)
+      : e(e), transposes(transposes), height(strips.height), width(strips.width), outputs{0, outputs}, dexpansion(dexpansion),
+        dout(dout), wide(strips.widest() + 4, e.wide), dconv(strips.widest() + 2, e.wide), input(strips.widest() + 4, e.inputs),
+        incoming(strips.widest() + 2, outputs), hidden(strips.widest() + 2, e.hidden), gates(strips.widest() + 2, kLanes),
+        dwide(strips.widest(), e.wide) {}
+
+  void run(const View& dx, const View& x, const View& dy, Range rows, Range columns) {
+    const Margins outer(columns, 2, width), inner(columns, 1, width);
+    const auto on_map = [&](i64 y) { return y >= 0 && y < height; };
+    for (i64 y = rows.first - 2; y < rows.end() + 2; ++y) {
+      const Tile source = on_map(y) ? borrow(x[y], outer.inside, {0, e.inputs}, input) : Tile{};
+      for (i64 panel = 0; panel < e.wide; panel += kPanel) expand(wide, y, panel, outer, source, e);
+      if (y >= rows.first) {
+        if (on_map(y - 1)) through_activation(dy[y - 1], y - 1, inner, y > rows.first && y <= rows.end());
+        for (i64 panel = 0; panel < e.wide; panel += kPanel) inner.pad(dconv.at(y - 1, panel), !on_map(y - 1));
+      }
+      if (y - 2 >= rows.first) through_convolutions(dx[y - 2], x[y - 2], y - 2, columns);
+    }
+  }
+
+ private:
+  // Fills row y of dconv. A row that is `own` also adds to the output weight's gradient.
+  void through_activation(const View& dy, i64 y, const Margins& margins, bool own) {
+    const i64 count = margins.all.count, skipped = margins.skipped(), real = margins.inside.count;
+    const Tile rows = borrow(dy, margins.inside, outputs, incoming);
+    const Tile dhidden = e.gated ? Tile(hidden) : rows;
+    if (e.gated) gemm(hidden, rows, transposes.from_out, real, outputs.count, e.hidden);
+    float* const gate = gates.data;
+    for (i64 panel = 0; panel < e.wide; panel += kPanel) {
+      const i64 size = std::min(kPanel, e.wide - panel) / (e.gated ? 2 : 1);
+      for (i64 c = 0; c < size; c += kLanes) {
+        const Tile dgate = dconv.at(y, panel + c), g = dhidden.from(0, (e.gated ? panel / 2 : panel) + c);
+        depthwise(wide, y, panel + c, count, e, [=](i64 p, Vec v) { store(gate + p * kLanes, v); });
+        if (!e.gated) {
+          for (i64 p = 0; p < real; ++p)
+            store(dgate[skipped + p], load(g[p]) * silu_with_slope(load(gate + (skipped + p) * kLanes)).slope);
+          continue;
+        }
+        const Tile dvalue = dconv.at(y, panel + size + c);
+        depthwise(wide, y, panel + size + c, count, e, [=](i64 p, Vec v) { store(dvalue[p], v); });
+        for (i64 p = 0; p < real; ++p) {  // the activation takes its gradient's place
+          const WithSlope act = gelu_with_slope(load(gate + (skipped + p) * kLanes));
+          const Vec value = load(dvalue[skipped + p]), dact = load(g[p]);
+          store(dgate[skipped + p], dact * value * act.slope);
+          store(dvalue[skipped + p], dact * act.value);
+          store(g[p], act.value * value);
+        }
+      }
+    }
+    if (e.gated && own) {
+      gemm(dout, Left::transposed(rows.from(1 - skipped)), hidden.from(1 - skipped), outputs.count, count - 2, e.hidden, dout);
+      dout.count(count - 2);
+    }
+  }
+
+  void through_convolutions(const View& dx, const View& x, i64 y, Range columns) {
+    const i64 count = columns.count;
+    for (i64 c = 0; c < e.wide; c += kLanes) {
+      const Tile to = dwide.from(0, c), values = wide.at(y, c).from(2);
+      Vec dtaps[9] = {}, dbias{}, din_bias{};
+      depthwise<true>(dconv, y, c, count, e, [&](i64 p, Vec v) { store(to[p], v), din_bias += v; });
+      const float* around[] = {dconv.at(y - 1, c).data, dconv.at(y, c).data, dconv.at(y + 1, c).data};
+      for (i64 p = 0; p < count; ++p) {
+        const Vec value = load(values[p]);
+        SF_UNROLL for (int i = 0; i < 9; ++i) dtaps[8 - i] += value * load(around[i / 3] + (p + i % 3) * kPanel);
+        dbias += load(around[1] + (p + 1) * kPanel);
+      }
+      SF_UNROLL for (int i = 0; i < 9; ++i) add_to(dexpansion[i] + c, dtaps[i]);
+      add_to(dexpansion[Expansion::kDepthwiseBias] + c, dbias);
+      add_to(dexpansion[Expansion::kInBias] + c, din_bias);
+    }
+    const Tile dmatrix = dexpansion.from(Expansion::kRows);
+    gemm(dmatrix, Left::transposed(borrow(x, columns, {0, e.inputs}, input)), dwide, e.inputs, count, e.wide, dmatrix);
+    dexpansion.count(count);
+    const Destination row(dx, columns, input);
+    gemm(row, dwide, transposes.to_input, count, e.wide, e.inputs);
+    row.commit();
+  }
+
+  const Expansion& e;
+  const Transposes& transposes;
+  const i64 height, width;
+  const Range outputs;
+  LongSum &dexpansion, &dout;  // the first has Expansion's vectors, then its matrix
+  const Ring wide, dconv;
+  const Scratch input, incoming, hidden, gates, dwide;
+};
+
+}  // namespace
+
+void window_backward(const View& dx, const WindowWeights& grads, const View& x, const WindowWeights& weights, const View& dy) {
+  advise_huge_pages(dx);
+  const Expansion e(weights);
+  const Transposes transposes(weights, e);
+  const Strips strips(x, 64);
+  const i64 outputs = all_columns(dy).count;
+  const Slots slots(strips.count, std::max<i64>(6, grain_for(3 * strips.widest() * e.wide * (e.inputs + 16))));
+  std::vector<LongSum> dexpansions(slots.slots), douts(slots.slots);
+  slots.run([&](i64 slot, i64 begin, i64 end) {
+    dexpansions[slot] = LongSum(Expansion::kRows + e.inputs, e.wide);
+    douts[slot] = LongSum(e.gated ? outputs : 0, e.hidden);
+    Backward worker(e, transposes, strips, outputs, dexpansions[slot], douts[slot]);
+    strips.visit(begin, end, [&](i64 b, Range rows, Range columns) { worker.run(dx[b], x[b], dy[b], rows, columns); });
+  });
+  write_all(grads.out_weight, combine(douts));
+  const Tile total = combine(dexpansions);
+  e.for_groups([&](Range channels, i64 column) {
+    write(transposed(grads.in_weight), {0, e.inputs}, channels, total.from(Expansion::kRows, column));
+    write(transposed(grads.depthwise), {0, 9}, channels, total.from(0, column));
+    if (grads.depthwise_bias) write(grads.depthwise_bias, {0, 1}, channels, total.from(Expansion::kDepthwiseBias, column));
+    if (grads.in_bias) write(grads.in_bias, {0, 1}, channels, total.from(Expansion::kInBias, column));
+  });
+}
+
+}  // namespace scanfuse

@@ -1,0 +1,190 @@
+"""C²SSM, a U-shaped network that restores ultra-high-definition images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scanfuse.nn import SS2D, ClusterScan, GatedFFN
+from scanfuse.nn.modulator import add_modulator, run_modulator
+from scanfuse.nn.parts import affine, group
+from scanfuse.ops import resample
+from scanfuse.ops.checks import check_choice, check_map, check_positive
+from scanfuse.ops.conv import pointwise
+from scanfuse.ops.norm import channel_norm
+from scanfuse.reference.norm import RMS_EPS
+
+MULTIPLE = 8
+# What leaves no trace in the parameters' shapes: three folds, the centroid grid, and 1 if soft.
+RELEASED_CLUSTERING = [4, 2, 1, 2, 2, 0]
+
+
+def _norm(dim: int) -> Any:
+    return group(body=nn.ParameterDict({"weight": torch.ones(dim), "bias": torch.zeros(dim)}))
+
+
+class Block(nn.Module):
+    def __init__(
+        self, dim: int, expansion: float, mixer: nn.Module | None = None, modulator: bool = False
+    ) -> None:
+        super().__init__()
+        self.norm1 = _norm(dim) if mixer is not None or modulator else None
+        self.SSSM, self.modulated = mixer, modulator
+        if modulator:
+            add_modulator(self, dim)
+        self.norm2 = _norm(dim)
+        self.ffn = GatedFFN(dim, expansion)
+
+    def _mix(self, x: Tensor, norm: Any) -> Tensor:
+        normed = channel_norm(x, *affine(norm.body), centred=False, eps=RMS_EPS)
+        if isinstance(self.SSSM, SS2D):
+            x = x + self.SSSM(normed.movedim(1, -1)).movedim(-1, 1)
+        elif self.SSSM is not None:
+            x = self.SSSM(normed, residual=x)
+        return run_modulator(self, normed, x) if self.modulated else x
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.norm1 is not None:
+            x = self._mix(x, self.norm1)
+        return self.ffn(x, norm=affine(self.norm2.body), residual=True)
+
+
+class Down(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(4 * inputs, outputs, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return resample.down(x, *affine(self.body[1]))
+
+
+class Up(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(inputs, 4 * outputs, 1), nn.PixelShuffle(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return resample.up(x, *affine(self.body[0]))
+
+
+class Merge(nn.Conv2d):
+    def __init__(self, dim: int) -> None:
+        super().__init__(2 * dim, dim, 1)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:  # type: ignore[override]
+        return pointwise(x, self.weight, self.bias, other=skip)
+
+
+class C2SSM(nn.Module):
+    """Maps images (batch, 3, H, W) of any size to restored ones. The defaults are the released model.
+
+    Args:
+        mixer: the decoder's global layer: "cluster", "ss2d" or None.
+        modulator: whether the decoder has the spatial and channel modulator.
+        widths, depths, heads, folds: for the levels at 1/2, 1/4 and 1/8 of the image's size.
+            The encoder and the decoder have the same depths.
+        centroids, assignment, anchors: see `scanfuse.nn.ClusterScan`.
+    """
+
+    def __init__(
+        self,
+        mixer: str | None = "cluster",
+        modulator: bool = True,
+        *,
+        widths: Sequence[int] = (32, 64, 128),
+        depths: Sequence[int] = (2, 4, 4),
+        latent_depth: int = 4,
+        refine_depth: int = 4,
+        heads: Sequence[int] = (1, 2, 4),
+        folds: Sequence[int] = (4, 2, 1),
+        centroids: tuple[int, int] = (2, 2),
+        assignment: str = "hard",
+        anchors: str = "pooled",
+        expansion: float = 2.66,
+    ) -> None:
+        self.config = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        super().__init__()
+        check_choice("mixer", mixer, ("cluster", "ss2d", None))
+        for name in ("widths", "depths", "heads", "folds"):
+            if len(self.config[name]) != 3:
+                raise ValueError(f"{name} must have three entries, got {self.config[name]}")
+            for count in self.config[name]:
+                check_positive(f"each of {name}", count)
+
+        def plain(level: int, depth: int) -> nn.Sequential:
+            return nn.Sequential(*(Block(widths[level], expansion) for _ in range(depth)))
+
+        def mixing(level: int) -> Block:
+            dim, layer = widths[level], None
+            if mixer == "cluster":
+                layer = ClusterScan(dim, heads[level], folds[level], centroids, assignment, anchors)
+            return Block(dim, expansion, SS2D(dim) if mixer == "ss2d" else layer, modulator)
+
+        def decoder(level: int) -> nn.Sequential:
+            return nn.Sequential(*(mixing(level) for _ in range(depths[level])))
+
+        top, middle, bottom = widths
+        self.input_proj = nn.Conv2d(3, top, 3, padding=1)
+        self.down = Down(top, top)
+        self.encoder_level1 = plain(0, depths[0])
+        self.down1_2 = Down(top, middle)
+        self.encoder_level2 = plain(1, depths[1])
+        self.down2_3 = Down(middle, bottom)
+        self.encoder_level3 = plain(2, depths[2])
+        self.latent = plain(2, latent_depth)
+        self.reduce_chan_level3 = Merge(bottom)
+        self.decoder_level3 = decoder(2)
+        self.up3_2 = Up(bottom, middle)
+        self.reduce_chan_level2 = Merge(middle)
+        self.decoder_level2 = decoder(1)
+        self.up2_1 = Up(middle, top)
+        self.reduce_chan_level1 = Merge(top)
+        self.decoder_level1 = decoder(0)
+        self.refine = plain(0, refine_depth)
+        self.up = Up(top, top)
+        self.output_proj = nn.Conv2d(top, 3, 3, padding=1)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.trunc_normal_(module.weight, std=0.02)
+
+        self._clustering = [*folds, *centroids, int(assignment == "soft")]
+        if mixer == "cluster" and self._clustering != RELEASED_CLUSTERING:
+            self.register_buffer("clustering", torch.tensor(self._clustering, device="cpu"))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        stored = state.get(f"{prefix}clustering")
+        if stored is not None and stored.tolist() != self._clustering:
+            raise ValueError(
+                f"these weights are for the folds, centroid grid and softness {stored.tolist()}, "
+                f"and this model has {self._clustering}"
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def forward(self, image: Tensor) -> Tensor:
+        check_map("image", image, 3)
+        height, width = image.shape[2:]
+        x, padding = image, (0, -width % MULTIPLE, 0, -height % MULTIPLE)
+        if torch.compiler.is_compiling() or any(padding):
+            x = F.pad(image, padding, mode="replicate")
+        x = resample.conv_then_down(x, affine(self.input_proj), affine(self.down.body[1]))
+        skips = []
+        for encoder, down in (
+            (self.encoder_level1, self.down1_2),
+            (self.encoder_level2, self.down2_3),
+            (self.encoder_level3, self.latent),
+        ):
+            skips.append(encoder(x))
+            x = down(skips[-1])
+        for merge, decoder, up in (
+            (self.reduce_chan_level3, self.decoder_level3, self.up3_2),
+            (self.reduce_chan_level2, self.decoder_level2, self.up2_1),
+            (self.reduce_chan_level1, self.decoder_level1, self.refine),
+        ):
+            x = merge(x, skips.pop())
+            for block in decoder:  # one by one, as calling the stage would keep its input alive
+                x = block(x)
+            x = up(x)
+        x = resample.up_then_conv(x, affine(self.up.body[0]), affine(self.output_proj))
+        return image + x[:, :, :height, :width]

@@ -1,0 +1,52 @@
+"""The four-direction scan layer of MambaIR and MambaSR."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scanfuse.nn.shell import ScanShell
+from scanfuse.ops.checks import check
+from scanfuse.ops.scan_2d import selective_scan_2d
+
+
+class SS2D(ScanShell):
+    """Maps (batch, H, W, d_model) to the same. It takes MambaIR's arguments and checkpoints, and
+    like that class it ignores other keywords."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 16,
+        d_conv: int = 3,
+        expand: float = 2.0,
+        dt_rank: int | str = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init: str = "random",
+        dt_scale: float = 1.0,
+        dt_init_floor: float = 1e-4,
+        dropout: float = 0.0,
+        conv_bias: bool = True,
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **_: Any,
+    ) -> None:
+        rank: Any = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
+        steps = (dt_min, dt_max, dt_init_floor), dt_init, dt_scale
+        sizes = d_model, int(expand * d_model), 4, d_state, rank, d_conv
+        super().__init__(*sizes, *steps, conv_bias, bias, device, dtype)
+        self.dropout = dropout
+
+    def forward(self, x: Tensor, **_: Any) -> Tensor:
+        check("x", x, ("batch", "H", "W", self.d_model))
+        x = x.permute(0, 3, 1, 2)
+        y = self.open(x)
+        if y.dtype == torch.float16:  # whose range the scan can exceed until it is normalised
+            y = y.float()
+        steps = self.dt_projs_weight, self.dt_projs_bias
+        y = selective_scan_2d(y, self.x_proj_weight, *steps, self.rates(), self.Ds)
+        return F.dropout(self.close(y, x).permute(0, 2, 3, 1), self.dropout, self.training)

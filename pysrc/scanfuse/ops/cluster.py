@@ -1,0 +1,196 @@
+"""Cluster aggregation and score diffusion.
+
+Keys and values are linear in x, so the fused path applies them to the few centroids: it pools and
+aggregates x itself. The key survives per pixel only inside a kernel, for its length.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scanfuse import backends
+from scanfuse.ops import regions
+from scanfuse.ops.checks import (
+    ALL_DTYPES,
+    as_affine,
+    as_matrix,
+    check,
+    check_choice,
+    check_map,
+    check_pair,
+    check_positive,
+)
+from scanfuse.ops.cluster_products import cluster_gather, cluster_match, cluster_spread
+from scanfuse.ops.precision import in_full_precision
+from scanfuse.reference import cluster as reference
+
+ASSIGNMENTS = ("hard", "soft")
+
+
+class Assignment(NamedTuple):
+    """How much of each centroid of its region each pixel takes.
+
+    Hard: `scores` (batch, heads, H, W) for the centroid in `indices`, int32 of the same shape.
+    Soft: `scores` (batch, heads, K, H, W), which sum to 1 over K, and no indices.
+    """
+
+    scores: Tensor
+    indices: Tensor | None = None
+
+
+def _head_matrices(weight: Tensor | None, x: Tensor, heads: int) -> Tensor:
+    """(heads, d, C)"""
+    if weight is None:
+        weight = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    return weight.unflatten(0, (heads, -1))
+
+
+def _project(points: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
+    """(batch, regions, 1 or heads, K, C) to (batch, regions, heads, K, d)."""
+    projected = points @ matrices.mT
+    return projected if bias is None else projected + bias.view(matrices.shape[0], 1, -1)
+
+
+def _fused_aggregate(x: Tensor, alpha: Tensor, beta: Tensor, *arguments: Any) -> Any:
+    key, key_bias, value, value_bias, anchors, heads, fold, grid, soft, backend = arguments
+    x, alpha, beta = x.contiguous(memory_format=torch.channels_last), alpha.flatten(), beta.flatten()
+    count, sizes = grid[0] * grid[1], regions.sizes(x, fold)
+    if anchors is None:
+        means = regions.pooled_means(x, fold, grid)[:, :, None]
+    else:
+        means = regions.sampled_means(x, fold, anchors)[:, :, None]
+
+    keys = _head_matrices(key, x, heads)
+    directions = F.normalize(_project(means, keys, key_bias), dim=-1, eps=reference.NORM_FLOOR)
+    probes, bias = (directions @ keys).flatten(2, 3), None
+    if key_bias is not None:
+        bias = (directions * key_bias.view(heads, 1, -1)).sum(-1).flatten(2)
+    signs = None if soft else alpha.detach().sign()
+    cosines, indices, _ = cluster_match(x, probes, bias, key, key_bias, signs, heads, fold, backend)
+
+    if soft:
+        total = regions.totals(cosines, fold)
+        floor = reference.MEAN_COSINE_FLOOR * sizes.clamp(min=1)
+        alpha = alpha / torch.where(total >= 0, total.maximum(floor), total.minimum(-floor))
+        indices = None
+    logits = torch.addcmul(beta, regions.by_pixel(alpha, cosines, fold), cosines)
+    gates = torch.sigmoid(logits)
+    sums, totals = cluster_gather(x, gates, indices, heads * count, fold, backend)
+
+    sums, totals = (t.unflatten(2, (heads, count)) for t in (sums, totals[..., None]))
+    centroids = _project((means + sums) / (1 + totals), _head_matrices(value, x, heads), value_bias)
+    centroids = (centroids * (sizes > 0)[:, None, None, None]).transpose(1, 2)
+    return centroids, logits.unflatten(1, (heads, count)).softmax(2) if soft else gates, indices
+
+
+def _check_projection(name: str, pair: Any, x: Tensor, heads: int) -> tuple[Any, Any]:
+    weight, bias = as_affine(name, pair)
+    channels = x.shape[1]
+    if weight is not None:
+        weight = as_matrix(f"{name}'s weight", weight, "heads·d", channels, x)
+        channels = weight.shape[0]
+        check(f"{name}'s bias", bias, (channels,), like=x, optional=True)
+    if channels % heads:
+        raise ValueError(f"heads must divide the {channels} channels of the {name}, got {heads}")
+    return weight, bias
+
+
+def _as_tensor(value: Any, x: Tensor) -> Any:
+    if not isinstance(value, int | float):
+        return value
+    return x.new_full((), value, dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def cluster_aggregate(
+    x: Tensor,
+    alpha: Tensor | float,
+    beta: Tensor | float,
+    *,
+    key: tuple[Tensor, Tensor | None] | None = None,
+    value: tuple[Tensor, Tensor | None] | None = None,
+    heads: int = 1,
+    fold: int = 1,
+    centroids: tuple[int, int] = (2, 2),
+    assignment: str = "hard",
+    anchors: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Assignment]:
+    """Sums up each of a map's fold × fold regions in K centroids per head.
+
+    A pixel's score for centroid k is `sigmoid(alpha · cos(key, anchor's key) + beta)`, and the
+    centroid is `(anchor's value + Σ score · value) / (1 + Σ score)`. In hard mode a pixel keeps
+    only its largest score. In soft mode each cosine is first divided by its sum over the region.
+
+    Args:
+        x: (batch, C, H, W).
+        alpha: one number, or one per region, (fold²,).
+        beta: one number.
+        key: the (weight, bias) of a 1×1 convolution from C to heads·d. None splits x itself.
+        value: the same, with a d of its own.
+        centroids: the grid of anchors in a region; K is its product.
+        assignment: "hard" or "soft".
+        anchors: (K, 2) positions, as (row, column) fractions of a region. An anchor is then the
+            mean of the 3×3 pixels there. If None, anchors are the region's adaptive average pool.
+        backend: "reference", "cpu", "triton" or "cuda"; the best for the device if None.
+
+    Returns:
+        The centroids (batch, heads, fold², K, d) in x's dtype, zero for a region with no pixels;
+        and the assignment, whose scores are float32.
+    """
+    check_map("x", x)
+    check_positive("heads", heads)
+    check_positive("fold", fold)
+    check_pair("centroids", centroids)
+    check_choice("assignment", assignment, ASSIGNMENTS)
+    alpha, beta = _as_tensor(alpha, x), _as_tensor(beta, x)
+    check("alpha", alpha, (), (1,), (fold * fold,), like=x)
+    check("beta", beta, (), (1,), like=x)
+    shape = centroids[0] * centroids[1], 2
+    check("anchors", anchors, shape, like=x, dtypes=ALL_DTYPES, optional=True)
+    keys, values = (_check_projection(*p, x, heads) for p in (("key", key), ("value", value)))
+    arguments = x, alpha, beta, *keys, *values, anchors, heads, fold, centroids, assignment == "soft"
+    backend = backends.choose("cluster", x, backend)
+    if backend == backends.REFERENCE:
+        result, scores, indices = in_full_precision(reference.cluster_aggregate, *arguments)
+    else:
+        result, scores, indices = in_full_precision(_fused_aggregate, *arguments, backend)
+    return result.to(x.dtype), Assignment(scores, indices)
+
+
+def cluster_diffuse(weights: Tensor, assignment: Assignment, *, backend: str | None = None) -> Tensor:
+    """Gives each pixel `Σ score · weight` over the heads and its region's centroids.
+
+    Args:
+        weights: (batch, heads, fold², K, C). As heads are summed, a projection that would follow
+            them can be applied to the weights instead.
+        assignment: from `cluster_aggregate`. An index outside [0, K) gives its pixel nothing.
+        backend: "reference", "cpu", "triton" or "cuda"; the best for the device if None.
+
+    Returns:
+        (batch, C, H, W), in the weights' dtype.
+    """
+    check("weights", weights, ("batch", "heads", "fold²", "K", "C"))
+    if not isinstance(assignment, tuple) or len(assignment) != 2:
+        raise TypeError(f"assignment must be an Assignment, got {type(assignment).__name__}")
+    (batch, heads, count, centroids, channels), (scores, indices) = weights.shape, assignment
+    fold = 1
+    while fold * fold < count:
+        fold += 1
+    if fold * fold != count or heads * centroids * channels == 0:
+        raise ValueError(
+            "weights must have a square number of regions, and some heads, centroids and channels,"
+            f" got {tuple(weights.shape)}"
+        )
+    shape = (batch, heads, centroids, "H", "W") if indices is None else (batch, heads, "H", "W")
+    check("assignment's scores", scores, shape, like=weights, dtypes=ALL_DTYPES)
+    integers = torch.int32, torch.int64
+    check("assignment's indices", indices, scores.shape, like=weights, dtypes=integers, optional=True)
+    backend = backends.choose("cluster", weights, backend)
+    if backend == backends.REFERENCE:
+        result = in_full_precision(reference.cluster_diffuse, weights, scores, indices, fold)
+        return result.to(weights.dtype)
+    planes, chosen = (scores.flatten(1, 2), None) if indices is None else (scores, indices.int())
+    matrices = weights.transpose(1, 2).flatten(2, 3)
+    return cluster_spread(matrices, planes.float(), chosen, fold, backend)

@@ -1,0 +1,99 @@
+"""MambaSR's head, exact at any size in little memory.
+
+Attention spans the whole output, so the output pixels are passed over three times: for each
+layer's kᵀv, and then for the image. Between GELUs everything is linear, attention too once kᵀv is
+known. So each value is held as the matrix that makes it from a pixel's inputs (see head_passes),
+and layers are applied to that matrix.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from scanfuse import backends
+from scanfuse.ops.head_passes import EXTRA_INPUTS, aligned, head_moments, head_output
+from scanfuse.ops.precision import in_full_precision
+from scanfuse.reference import head as reference
+from scanfuse.reference.head import Attention, Head
+
+MEMORY_BUDGET = 256 << 20
+
+
+def _pad(tensor: Tensor, axis: int = -1) -> Tensor:
+    padding = aligned(tensor.shape[axis]) - tensor.shape[axis]
+    return F.pad(tensor, (0, 0) * (-1 - axis) + (0, padding)) if padding else tensor
+
+
+def _lift(features: Tensor, size: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    rows = weight.flatten(1).T
+    offsets = rows[:8].unflatten(0, (2, 2, 2))  # by row side, column side, and dy or dx
+    constant = bias + reference.cell_size(features, size) @ rows[-2:]
+    return torch.cat([rows[8:-2], offsets[:, :, 0].sum(1), offsets[:, :, 1].sum(0), constant])[None]
+
+
+def _attention(moments: Tensor, layer: Attention, count: Any) -> Tensor:
+    """kᵀv / P, from the moments of k and v before their weights and biases."""
+    (k_weight, k_bias), (v_weight, v_bias) = layer.k_norm, layer.v_norm
+    products, k, v = (moments / count).split([moments.shape[3], 1, 1], 2)
+    return k_weight.mT * (products * v_weight + k.mT * v_bias) + k_bias.mT * (v * v_weight + v_bias)
+
+
+def _stream(features: Tensor, size: Tensor, weights: Head, *settings: Any) -> Tensor:
+    x = _lift(features, size, *weights.lift)
+    constant = 4 * features.shape[1] + EXTRA_INPUTS - 1
+
+    def with_bias(matrix: Tensor, bias: Tensor) -> Tensor:
+        row = torch.arange(matrix.shape[1], device=x.device)[:, None] == constant
+        return torch.addcmul(matrix, row.to(bias.dtype), bias)
+
+    stages: list[Tensor] = []
+    for layer in weights.layers:
+        heads, _, depth = layer.k_norm[0].shape
+        qkv = torch.cat([layer.qkv[0].flatten(1).T, layer.qkv[1][None]])  # the bias comes last
+        qkv = qkv.unflatten(1, (heads, 3, depth))
+        kv = _pad(qkv[:, :, 1:] - qkv[:, :, 1:].mean(-1, keepdim=True)).flatten(1)
+        hidden = stages[0] if stages else None
+        last = with_bias(x @ kv[:-1], kv[-1])
+        moments = head_moments(features, hidden, last, heads, depth, *settings)
+        attention = _attention(moments, layer, settings[0] * settings[1])
+        first = layer.first[0].flatten(1).T
+        through = torch.einsum("ihd,bhde->bihe", qkv[:, :, 0], attention).flatten(2) @ first
+        stage = with_bias(x @ (first + through[:, :-1]), layer.first[1] + through[:, -1:])
+        stages.append(_pad(stage))
+        added = _pad(layer.second[0].flatten(1).T, -2)
+        x = with_bias(torch.cat([x, added[None]], 1), layer.second[1])
+    last = _pad(with_bias(x @ weights.hidden[0].flatten(1).T, weights.hidden[1]))
+    output = _pad(weights.output[0].flatten(1).T, -2)
+    return head_output(features, *stages, last, output, weights.output[1], *settings)
+
+
+def _widened(weights: Head, features: Tensor) -> Head:
+    return tree_map(lambda t: t.to(torch.promote_types(features.dtype, torch.float32)), weights)
+
+
+def _size_tensor(size: tuple[int, int], features: Tensor) -> Tensor:
+    return torch.cat([features.new_full((1, 1), side, dtype=torch.int64) for side in size], 1)
+
+
+def head(
+    features: Tensor, size: tuple[int, int], weights: Head, budget: int = MEMORY_BUDGET
+) -> Tensor:
+    """The (batch, 3, *size) output, in float32. `budget` is in bytes, per band."""
+    sides, weights = _size_tensor(size, features), _widened(weights, features)
+    if backends.wants_reference(features):
+        y, x = (torch.arange(side, device=features.device) for side in size)
+        return in_full_precision(reference.head, features, y[:, None], x, sides, weights)
+    backend = backends.choose("head", features)
+    return in_full_precision(_stream, features, sides, weights, *size, budget, backend)
+
+
+def head_at(features: Tensor, queries: Tensor, sizes: Tensor, weights: Head) -> Tensor:
+    """(batch, 3, Q) for (batch, Q, 2) pixels of outputs of (batch, 2) sizes.
+
+    With about one query per cell, there is nothing to share between them, or to gain by folding.
+    """
+    y, x = queries[:, None].unbind(-1)
+    return in_full_precision(reference.head, features, y, x, sizes, _widened(weights, features))[:, :, 0]

@@ -1,0 +1,144 @@
+"""The gated FFN, and the opening of a state-space layer: a 1×1, a depthwise 3×3 and an activation.
+
+One kernel does both, on a window of rows, so that the wide tensor is never stored. The backward
+pass recomputes it.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scanfuse import backends
+from scanfuse.backends.signatures import Norm, WindowWeights
+from scanfuse.ops.checks import as_affine, as_matrix, check, check_map, check_positive
+from scanfuse.ops.layout import new_map, pixel_count, pixels
+from scanfuse.ops.norm import check_norm
+from scanfuse.ops.precision import in_full_precision
+from scanfuse.ops.registry import given, gradients_like, register, register_gradient, spread
+from scanfuse.reference import window as reference
+from scanfuse.reference.norm import RMS_EPS
+
+_INPUTS = (
+    "Tensor x, Tensor in_weight, Tensor? in_bias, Tensor depthwise, Tensor? depthwise_bias, "
+    "Tensor? out_weight, Tensor? norm_weight, Tensor? norm_bias, bool residual"
+)
+
+
+def _check(x: Any, weights: WindowWeights, norm: Norm, residual: bool) -> int:
+    """Returns the number of output channels."""
+    check_map("x", x)
+    check("in_weight", weights.in_weight, ("wide", x.shape[1]), like=x)
+    wide = weights.in_weight.shape[0]
+    check_positive("the first axis of in_weight", wide)
+    check("in_bias", weights.in_bias, (wide,), like=x, optional=True)
+    check("depthwise", weights.depthwise, (wide, 9), like=x)
+    check("depthwise_bias", weights.depthwise_bias, (wide,), like=x, optional=True)
+    if norm.weight is not None or norm.bias is not None:
+        check_norm("norm", norm.weight, norm.bias, x)
+    if weights.out_weight is None:
+        if residual:
+            raise ValueError("residual needs an out_weight, got None")
+        return wide
+    if wide % 2:
+        raise ValueError(f"in_weight must have an even number of rows, got {wide}")
+    check("out_weight", weights.out_weight, (x.shape[1] if residual else "C", wide // 2), like=x)
+    check_positive("the first axis of out_weight", weights.out_weight.shape[0])
+    return weights.out_weight.shape[0]
+
+
+def _multiply_adds(x: Any, expand: Any, _: Any, taps: Any, __: Any, out: Any, *___: Any) -> int:
+    return pixel_count(x) * sum(math.prod(w) for w in (expand, taps, out) if w is not None)
+
+
+@register("window", f"({_INPUTS}, str backend) -> Tensor", _multiply_adds)
+def _window(*arguments: Any) -> Tensor:
+    x, *tensors, norm_weight, norm_bias, residual, kernels, launch = arguments
+    weights, norm = WindowWeights(*tensors), Norm(norm_weight, norm_bias, False, RMS_EPS)
+    y = new_map(x, _check(x, weights, norm, residual))
+    if launch and x.shape[0] > 0:
+        kernels.window_forward(pixels(y), pixels(x), norm, weights, residual)
+    return y
+
+
+@register(
+    "window",
+    f"({_INPUTS}, Tensor dy, str backend) -> Tensor[]",
+    lambda *shapes: 2 * _multiply_adds(*shapes),
+)
+def _window_backward(*arguments: Any) -> list[Tensor]:
+    x, *tensors, residual, dy, kernels, launch = arguments
+    weights, norm = WindowWeights(*tensors[:5]), Norm(*tensors[5:], False, RMS_EPS)
+    outputs = _check(x, weights, norm, residual)
+    check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
+    dx, grads = new_map(x, x.shape[1]), gradients_like(tensors, zeroed=x.shape[0] == 0)
+    if launch and x.shape[0] > 0:
+        x, dy, result, dweights = pixels(x), pixels(dy), pixels(dx), WindowWeights(*grads[:5])
+        if norm.weight is None:
+            kernels.window_backward(result, dweights, x, weights, dy)
+            if residual:
+                result += dy
+        else:
+            normed, dnormed = (torch.empty_like(result, dtype=torch.float32) for _ in range(2))
+            kernels.channel_norm(normed, x, norm)
+            kernels.window_backward(dnormed, dweights, normed, weights, dy)
+            extra = dy if residual else None
+            kernels.channel_norm_backward(result, *grads[5:], x, norm, dnormed, extra)
+    return given([dx, *grads])
+
+
+register_gradient(
+    _window,
+    lambda inputs, _, dy: spread(_window_backward(*inputs[:-1], dy, inputs[-1]), inputs[:-2]),
+)
+
+
+def depthwise_silu(
+    x: Tensor, in_weight: Tensor, in_bias: Tensor | None, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """`SiLU(depthwise(conv1×1(x)))`. The kernel is for 3×3; other sizes run in plain PyTorch."""
+    backend = backends.choose("window", x)
+    if backend == backends.REFERENCE or weight.shape[-1] != 3:
+        y = in_full_precision(reference.depthwise_silu, x, in_weight, in_bias, weight, bias)
+        return y.to(x.dtype)
+    return _window(x, in_weight, in_bias, weight.flatten(1), bias, None, None, None, False, backend)
+
+
+def gated_ffn(
+    x: Tensor,
+    in_weight: Tensor,
+    depthwise_weight: Tensor,
+    out_weight: Tensor,
+    *,
+    norm: tuple[Tensor, Tensor] | None = None,
+    residual: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """1×1 to 2·E channels, depthwise 3×3, `GELU(first half) · second half`, and 1×1 back.
+
+    Args:
+        x: (batch, C, H, W).
+        in_weight: (2·E, C) or (2·E, C, 1, 1).
+        depthwise_weight: (2·E, 1, 3, 3).
+        out_weight: (C_out, E) or (C_out, E, 1, 1).
+        norm: the (weight, bias), each (C,), of `x / sqrt(mean(x²) + 1e-6) · weight + bias`, which
+            then comes first.
+        residual: adds x to the result.
+        backend: "reference", "cpu" or "triton"; the best for the device if None.
+
+    Returns:
+        (batch, C_out, H, W), in x's dtype.
+    """
+    check_map("x", x)
+    expand = as_matrix("in_weight", in_weight, "2·E", x.shape[1], x)
+    wide, affine, residual = expand.shape[0], as_affine("norm", norm), bool(residual)
+    check("depthwise_weight", depthwise_weight, (wide, 1, 3, 3), like=x)
+    project = as_matrix("out_weight", out_weight, "C_out", wide // 2, x)
+    weights = WindowWeights(expand, None, depthwise_weight.flatten(1), None, project)
+    backend = backends.choose("window", x, backend)
+    if backend != backends.REFERENCE:
+        return _window(x, *weights, *affine, residual, backend)
+    _check(x, weights, Norm(*affine), residual)
+    arguments = x, expand, depthwise_weight, project, *affine, residual
+    return in_full_precision(reference.gated_ffn, *arguments).to(x.dtype)

@@ -1,0 +1,42 @@
+"""Dense convolutions, with what the models put around them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.conv2d(x, weight.flatten(1)[..., None, None], bias)
+
+
+def _finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    if residual is not None:
+        y = y + residual
+    return F.relu(y) if relu else y
+
+
+def pointwise(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    other: Tensor | None,
+    other_scale: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+) -> Tensor:
+    if other is not None:
+        x = torch.cat([x, other if other_scale is None else other * other_scale], 1)
+    if weight.ndim == 2:
+        return _finish(conv1x1(x, weight, bias), residual, relu)
+    y = (x.flatten(2).mT @ weight.mT).mT.unflatten(2, x.shape[2:])
+    return _finish(y if bias is None else y + bias[:, None, None], residual, relu)
+
+
+def conv3x3(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool
+) -> Tensor:
+    return _finish(F.conv2d(x, weight, bias, padding=1), residual, relu)
+
+
+def down(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.conv2d(F.pixel_unshuffle(x, 2), weight, bias)
