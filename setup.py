@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -29,6 +30,10 @@ CXX_FLAGS = [
     *("-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")),
     *shlex.split(os.environ.get("CXXFLAGS", "")),
 ]
+NVCC_FLAGS = [
+    *("-std=c++17", "-O3", "-ftz=true", "-prec-div=false", "-ccbin", CXX[0]),
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+]
 LINK_FLAGS = [
     "-shared",
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
@@ -50,6 +55,31 @@ def cpu_extensions() -> list[Extension]:
     ]
 
 
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    return shutil.which("nvcc", path=str(Path(home, "bin")) if home else None)
+
+
+def architecture_flags() -> list[str]:
+    """Code for each GPU in TORCH_CUDA_ARCH_LIST, and the newest one's PTX for later GPUs."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    names = re.split(r"[;,\s]+", listed or "8.0 9.0")
+    if unknown := [name for name in names if not re.fullmatch(r"\d+\.\d[af]?(\+PTX)?", name)]:
+        sys.exit(f"scanfuse: TORCH_CUDA_ARCH_LIST takes numbers such as 8.0;9.0, got {unknown}")
+    numbers = sorted({int(re.sub(r"\D", "", name)) for name in names})
+    flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
+    return [*flags, f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}"]
+
+
+def cuda_extensions() -> list[Extension]:
+    nvcc = find_nvcc()
+    if not nvcc or not shutil.which(CXX[0]) or os.environ.get("SCANFUSE_CUDA") == "0":
+        print("scanfuse: no nvcc, or SCANFUSE_CUDA=0, so no CUDA kernels", file=sys.stderr)
+        return []
+    sources = [*sorted(map(str, Path("csrc/cuda").glob("*.cu"))), "csrc/cuda/bindings.cpp"]
+    return [Extension("scanfuse._cuda", sources, language="cuda")]
+
+
 class NinjaBuild(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -62,24 +92,32 @@ class NinjaBuild(build_ext):
             writer.rule(
                 "compile", "$tool -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc"
             )
-            writer.rule("link", "$tool $in -o $out $flags")
+            writer.rule("link", "$tool $in -o $out")
             for extension in self.extensions:
                 self.describe(writer, extension)
-        subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", self.objects], check=True)
+        if subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", self.objects]).returncode:
+            sys.exit(
+                "scanfuse: the kernels did not build; the compiler's message is above. If it is"
+                " nvcc's, SCANFUSE_CUDA=0 installs without CUDA, and GPUs then run on Triton"
+            )
 
     def describe(self, writer: ninja_syntax.Writer, extension: Extension) -> None:
-        tool = shlex.join([*CXX, *CXX_FLAGS, *extension.extra_compile_args])
+        compiler, linker = [*CXX, *CXX_FLAGS, *extension.extra_compile_args], [*CXX, *LINK_FLAGS]
+        nvcc = []
+        if extension.language == "cuda":  # as the linker, nvcc finds its own static runtime
+            nvcc = [str(find_nvcc()), *NVCC_FLAGS, *architecture_flags()]
+            linker = [*nvcc, "-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
         objects = [f"{extension.name}/{Path(source).name}.o" for source in extension.sources]
         for source, target in zip(extension.sources, objects, strict=True):
+            tool = shlex.join(nvcc if source.endswith(".cu") else compiler)
             writer.build(target, "compile", os.path.abspath(source), variables={"tool": tool})
         module = os.path.abspath(self.get_ext_fullpath(extension.name))
-        variables = {"tool": shlex.join(CXX), "flags": shlex.join(LINK_FLAGS)}
-        writer.build(module, "link", objects, variables=variables)
+        writer.build(module, "link", objects, variables={"tool": shlex.join(linker)})
 
 
 setup(
     packages=[*find_packages("pysrc"), "scanfuse._triton"],
     package_dir={"": "pysrc", "scanfuse._triton": "triton_kernels"},
-    ext_modules=cpu_extensions(),
+    ext_modules=cpu_extensions() + cuda_extensions(),
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -1,7 +1,9 @@
-"""The Triton back end. scanfuse.backends.signatures describes each kernel."""
+"""The Triton back end's launchers, which scanfuse.backends.gpu calls."""
 
-from .matmul import copy, matmul, outer_sum
-from .scan_backward import scan_backward
-from .scan_forward import scan_forward, scan_saved_size
-
-__all__ = ["copy", "matmul", "outer_sum", "scan_backward", "scan_forward", "scan_saved_size"]
+from .cluster import cluster_gather_parts, cluster_match, cluster_spread
+from .norm import channel_norm, channel_norm_backward, norm_gate
+from .scan import scan_carry, scan_tiling
+from .scan_backward import scan_checkpoint, scan_reverse
+from .scan_forward import scan_sweep
+from .spectral import hermitian_step, spectral_product, spectral_weight_parts
+from .window import window_backward, window_forward

@@ -1,126 +1,41 @@
-"""What the scan's forward and backward kernels share.
+"""What the scan's forward and backward kernels share. scanfuse.backends.gpu_scan divides the work.
 
-A program owns a block of channels of one sequence, keeps their states in registers and walks time
-in order. It takes STEPS steps at once: gathers them, makes Δ, and stages them in its own scratch,
-from which the step loop reads float32 rows whatever the inputs' dtypes and strides.
-
-Where sequences alone would not fill the GPU, time is cut into spans. One sweep sums up each span
-from a zero state, a short kernel carries the states from span to span, and a second sweep starts
-each span from its true state. Directions that add to the same output run one launch after
-another, so nothing is atomic and every sum has a fixed order.
+A program keeps the states of its block of channels in registers and walks time in order. It takes
+STEPS steps at once: gathers them, makes Δ, and stages them in its own scratch, from which the step
+loop reads float32 rows whatever the inputs' dtypes and strides.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import register_limit, LOG2E, cdiv, origin, packed, power_of_2, product, read, read_row, softplus, strided
+from .tiles import LOG2E, launch, origin, packed, power_of_2, product, read, read_row, softplus
 
 STEPS = tl.constexpr(16)
-PROGRAMS = 2048  # about what a large GPU holds at once
-SHORTEST_SPAN = 64
 
 
-@dataclass
-class Plan:
-    batch: int
-    directions: int
-    length: int
-    channels: int
-    states: int
-    summed: bool
+def scan_tiling(states: int) -> tuple[int, int, int]:
+    """A program's channels, its states per channel, and its warps."""
+    block_n = power_of_2(states)
+    block_d = min(64, max(16, 512 // block_n))
+    return block_d, block_n, min(16, max(block_d // 16, block_d * block_n // 512))
 
-    def __post_init__(self) -> None:
-        self.block_n = power_of_2(self.states)
-        self.block_d = min(64, max(16, 512 // self.block_n))
-        self.warps = min(16, max(self.block_d // 16, self.block_d * self.block_n // 512))
-        self.blocks = cdiv(self.channels, self.block_d)
-        self.together = 1 if self.summed else self.directions
-        wanted = PROGRAMS // self.warps // (self.batch * self.together * self.blocks)
-        self.spans = torch.sym_max(1, torch.sym_min(wanted, self.length // SHORTEST_SPAN))
-        self.span = cdiv(cdiv(self.length, self.spans), STEPS.value) * STEPS.value
 
-    @classmethod
-    def of(cls, inputs: Any) -> "Plan":
-        batch, shared, length, channels = inputs.u.shape
-        directions, _, states = inputs.A.shape
-        return cls(batch, directions, length, channels, states, shared < directions)
-
-    def first_directions(self) -> range:
-        return range(0, self.directions, self.together)
-
-    def new_states(self, like: Tensor, directions: int, count: int) -> Tensor:
-        shape = self.batch, directions, count, self.blocks * self.block_d, self.block_n
-        return like.new_empty(shape, dtype=torch.float32)
-
-    def pad(self, states: Any) -> Any:
-        """(..., D, N) in whole contiguous blocks: one layout for the step loops, and no masks."""
-        if states is None:
-            return None
-        padding = 0, self.block_n - self.states, 0, self.blocks * self.block_d - self.channels
-        return (F.pad(states, padding) if any(padding) else states).float().contiguous()
-
-    def crop(self, states: Tensor) -> Tensor:
-        return states[..., : self.channels, : self.states]
-
-    def padded(self, inputs: Any) -> Any:
-        fields = {name: self.pad(getattr(inputs, name)) for name in ("A", "B_scale", "C_scale")}
-        return inputs._replace(**fields, initial=None)
-
-    def launch(
-        self,
-        kernel: Any,
-        inputs: Any,
-        walk: Any,
-        directions: tuple[int, int],
-        scratch_per_step: int,
-        **arguments: Any,
-    ) -> None:
-        """Runs `kernel` on (first, count) directions. Its programs take the jobs in turn."""
-        jobs = self.batch * directions[1] * self.spans * self.blocks
-        programs = min(jobs, 2 * PROGRAMS // self.warps)
-        scratch = inputs.u.new_empty(programs, STEPS.value * scratch_per_step, dtype=torch.float32)
-        kernel[(programs,)](
-            type(inputs)(*map(strided, inputs)),
-            strided(walk.order),
-            scratch,
-            jobs,
-            *directions,
-            self.spans,
-            self.span,
-            self.length,
-            walk.width,
-            self.channels,
-            N=self.states,
-            R=0 if inputs.dt_weight is None else inputs.dt_weight.shape[2],
-            BLOCK_D=self.block_d,
-            BLOCK_N=self.block_n,
-            SCRATCH=scratch.shape[1],
-            num_warps=self.warps,
-            num_stages=1,
-            **register_limit(self.warps),
-            enable_fp_fusion=True,
-            **{name: strided(a) if isinstance(a, Tensor) else a for name, a in arguments.items()},
-        )
-
-    def carry(self, sums: Tensor, elapsed: Tensor, A: Tensor, first: Any, reverse: bool) -> None:
-        """Turns what each span adds to the state into the state at its start, in place."""
-        _carry_kernel[(self.batch * sums.shape[1] * self.blocks,)](
-            *map(strided, (sums, elapsed, A, self.pad(first))),
-            sums.shape[1],
-            self.spans,
-            self.channels,
-            BLOCK_D=self.block_d,
-            BLOCK_N=self.block_n,
-            REVERSE=reverse,
-            enable_fp_fusion=True,
-            num_warps=self.warps,
-        )
+def launch_jobs(kernel: Any, jobs: Any, *tensors: Any, reversing: bool = False, **flags: bool) -> None:
+    inputs = jobs.inputs
+    (length, channels), states = inputs.u.shape[2:], inputs.B.shape[3]
+    block_d, block_n, warps = scan_tiling(states)
+    per_step = 3 * block_d + 2 * block_n
+    if reversing:  # the results too, the softplus's slopes, and the states
+        per_step = 2 * per_step + block_d * (1 + block_n)
+    scratch = inputs.A.new_empty(jobs.programs, STEPS.value * per_step)
+    sizes = jobs.total, jobs.first_k, jobs.directions, jobs.spans, jobs.span, length, jobs.walk.width
+    rank = 0 if inputs.dt_weight is None else inputs.dt_weight.shape[2]
+    constants = states, rank, block_d, block_n, jobs.softplus
+    arguments = inputs, jobs.walk.order, scratch, *sizes, channels, *tensors, *constants
+    launch(kernel, jobs.programs, *arguments, warps=warps, **flags)
 
 
 # Specialising on these would compile a kernel anew for each kind of image size.
@@ -238,3 +153,11 @@ def _carry_kernel(
         tl.store(states_at(sums, (b, k, s), d, BLOCK_N), h)
         h = decay * h + added
         done += 1
+
+
+def scan_carry(sums: Tensor, elapsed: Tensor, A: Tensor, first: Tensor | None, reverse: bool) -> None:
+    """Turns what each span adds to the state into the state at its start, in place."""
+    batch, directions, spans, channels, states = sums.shape
+    block_d, block_n, warps = scan_tiling(states)
+    arguments = sums, elapsed, A, first, directions, spans, channels, block_d, block_n, reverse
+    launch(_carry_kernel, batch * directions * channels // block_d, *arguments, warps=warps)

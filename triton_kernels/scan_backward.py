@@ -16,7 +16,7 @@ from torch import Tensor
 from .scan import (
     SIZES,
     STEPS,
-    Plan,
+    launch_jobs,
     find_job,
     fresh,
     positions,
@@ -27,7 +27,7 @@ from .scan import (
     states_at,
     step_size,
 )
-from .tiles import LN2, LOG2E, cdiv, product, read, read_row, sigmoid, write
+from .tiles import origin, LN2, LOG2E, cdiv, product, read, read_row, sigmoid, write
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _step(areas: tl.tuple, t: tl.tensor, lane: tl.tensor, n: tl.tensor) -> tl.tu
 def _checkpoint_kernel(
     inputs: tl.tuple,
     order: tl.tuple,
-    scratch: tl.tensor,
+    scratch: tl.tuple,
     jobs: tl.tensor,
     first_k: tl.tensor,
     directions: tl.tensor,
@@ -108,10 +108,9 @@ def _checkpoint_kernel(
     R: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SCRATCH: tl.constexpr,
     SOFTPLUS: tl.constexpr,
 ) -> None:
-    areas, _ = _areas(scratch + tl.program_id(0).to(tl.int64) * SCRATCH, BLOCK_D, BLOCK_N)
+    areas, _ = _areas(origin(scratch, (tl.program_id(0),)), BLOCK_D, BLOCK_N)
     lane, n = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
     job = tl.program_id(0)
     while job < jobs:
@@ -154,7 +153,7 @@ def _add_to(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.te
 def _reverse_kernel(
     inputs: tl.tuple,
     order: tl.tuple,
-    scratch: tl.tensor,
+    scratch: tl.tuple,
     jobs: tl.tensor,
     first_k: tl.tensor,
     directions: tl.tensor,
@@ -176,14 +175,11 @@ def _reverse_kernel(
     R: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SCRATCH: tl.constexpr,
     SOFTPLUS: tl.constexpr,
     SUMMED: tl.constexpr,
 ) -> None:
-    """The parts of sums: by_step (dB, dC, dr), by_channel (dD, dbias, dweight), by_state (dA,
-    dB_scale, dC_scale). Each span's entry in `carries` becomes the gradient of its first state.
-    """
-    areas, rest = _areas(scratch + tl.program_id(0).to(tl.int64) * SCRATCH, BLOCK_D, BLOCK_N)
+    """Each span's entry in `carries` becomes the gradient of its first state."""
+    areas, rest = _areas(origin(scratch, (tl.program_id(0),)), BLOCK_D, BLOCK_N)
     results, slopes = _areas(rest, BLOCK_D, BLOCK_N)
     ys, dxs, dsteps, dBs, dCs = results
     lane, n, one = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N), tl.arange(0, 1)
@@ -293,64 +289,9 @@ def _reverse_kernel(
         job += tl.num_programs(0)
 
 
-def _deal(sums: Tensor, targets: list[Tensor | None], widths: list[int]) -> None:
-    for target, part in zip(targets, sums.split(widths, -1), strict=True):
-        if target is not None:
-            target.copy_(part.view(target.shape))
+def scan_checkpoint(jobs: Any, dy: Tensor, starts: Tensor, checkpoints: Tensor, carries: Tensor, elapsed: Tensor) -> None:
+    launch_jobs(_checkpoint_kernel, jobs, dy, starts, checkpoints, carries, elapsed)
 
 
-def scan_backward(
-    inputs: Any,
-    walk: Any,
-    softplus: bool,
-    saved: Tensor,
-    dy: Tensor,
-    dlast: Tensor | None,
-    grads: Any,
-) -> None:
-    plan = Plan.of(inputs)
-    inputs = plan.padded(inputs)
-    states, together = plan.states, plan.together
-    rank = 0 if inputs.dt_weight is None else inputs.dt_weight.shape[2]
-    has_scales = inputs.B_scale is not None or inputs.C_scale is not None
-    step_widths, channel_widths = [states, states, rank], [1, 1, rank]
-
-    starts = saved.view(plan.batch, plan.directions, plan.spans, -1, plan.block_n)
-    checkpoints = plan.new_states(saved, together, cdiv(plan.length, STEPS.value))
-    carries = plan.new_states(saved, together, plan.spans)
-    elapsed = saved.new_empty(*carries.shape[:4], 1)
-    by_step = saved.new_empty(plan.blocks, plan.batch, together, plan.length, sum(step_widths))
-    by_channel = saved.new_empty(*carries.shape[:3], plan.channels, sum(channel_widths))
-    by_state = saved.new_empty(*carries.shape[:3], 3 if has_scales else 1, *carries.shape[3:])
-    shared = {"dy": dy, "checkpoints": checkpoints, "carries": carries, "SOFTPLUS": softplus}
-    staging = 3 * plan.block_d + 2 * plan.block_n
-
-    for k in plan.first_directions():
-        these = slice(k, k + together)
-        job = inputs, walk, (k, together)
-        plan.launch(_checkpoint_kernel, *job, staging, starts=starts, elapsed=elapsed, **shared)
-        first = None if dlast is None else dlast[:, these]
-        plan.carry(carries, elapsed, inputs.A[these], first, reverse=True)
-        plan.launch(
-            _reverse_kernel,
-            *job,
-            2 * staging + plan.block_d * (1 + plan.block_n),
-            du=grads.u,
-            ddelta=None if rank else grads.delta,
-            dz=grads.z,
-            by_step=by_step,
-            by_channel=by_channel.zero_(),
-            by_state=by_state,
-            SUMMED=plan.summed,
-            **shared,
-        )
-        targets = grads.B, grads.C, grads.delta if rank else None
-        _deal(by_step.sum(0), [t if t is None else t[:, these] for t in targets], step_widths)
-        targets = grads.D, grads.dt_bias, grads.dt_weight
-        _deal(by_channel.sum((0, 2)), [t if t is None else t[these] for t in targets], channel_widths)
-        totals = plan.crop(by_state.sum((0, 2))).unbind(1)
-        for target, total in zip((grads.A, grads.B_scale, grads.C_scale), totals, strict=False):
-            if target is not None:
-                target[these] = total
-        if grads.initial is not None:
-            grads.initial[:, these] = plan.crop(carries[:, :, 0])
+def scan_reverse(jobs: Any, dy: Tensor, checkpoints: Tensor, carries: Tensor, results: Any) -> None:
+    launch_jobs(_reverse_kernel, jobs, dy, checkpoints, carries, *results, reversing=True, SUMMED=jobs.summed)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from .scan import (
     SIZES,
     STEPS,
-    Plan,
+    launch_jobs,
     find_job,
     fresh,
     positions,
@@ -21,14 +20,14 @@ from .scan import (
     states_at,
     step_size,
 )
-from .tiles import LOG2E, read, read_row, sigmoid, write
+from .tiles import origin, LOG2E, read, read_row, sigmoid, write
 
 
 @triton.jit(do_not_specialize=SIZES)
 def _sweep_kernel(
     inputs: tl.tuple,
     order: tl.tuple,
-    scratch: tl.tensor,
+    scratch: tl.tuple,
     jobs: tl.tensor,
     first_k: tl.tensor,
     directions: tl.tensor,
@@ -45,12 +44,11 @@ def _sweep_kernel(
     R: tl.constexpr,
     BLOCK_D: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SCRATCH: tl.constexpr,
     SOFTPLUS: tl.constexpr,
     SUMMED: tl.constexpr,
 ) -> None:
     """With y, the scan itself. Without, each span's end state from zero, and its ΣΔ."""
-    deltas = scratch + tl.program_id(0).to(tl.int64) * SCRATCH
+    deltas = origin(scratch, (tl.program_id(0),))
     xs, ys, Bs = deltas + STEPS * BLOCK_D, deltas + 2 * STEPS * BLOCK_D, deltas + 3 * STEPS * BLOCK_D
     Cs = Bs + STEPS * BLOCK_N
     lane, n = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
@@ -106,34 +104,5 @@ def _sweep_kernel(
         job += tl.num_programs(0)
 
 
-def scan_saved_size(batch: int, K: int, L: int, D: int, N: int, summed: bool) -> int:
-    plan = Plan(batch, K, L, D, N, summed)
-    return batch * K * plan.spans * plan.blocks * plan.block_d * plan.block_n
-
-
-def scan_forward(
-    inputs: Any, walk: Any, softplus: bool, y: Tensor, last: Tensor | None, saved: Tensor | None
-) -> None:
-    plan = Plan.of(inputs)
-    initial, inputs = inputs.initial, plan.padded(inputs)
-
-    def sweep(directions: tuple[int, int], **tensors: Tensor | None) -> None:
-        scratch = 3 * plan.block_d + 2 * plan.block_n
-        flags = {"SOFTPLUS": softplus, "SUMMED": plan.summed}
-        plan.launch(_sweep_kernel, inputs, walk, directions, scratch, **tensors, **flags)
-
-    if saved is None:
-        starts = plan.new_states(y, plan.directions, plan.spans)
-    else:
-        starts = saved.view(plan.batch, plan.directions, plan.spans, -1, plan.block_n)
-    if plan.spans > 1:
-        elapsed = y.new_empty(*starts.shape[:4], 1, dtype=torch.float32)
-        sweep((0, plan.directions), starts=None, ends=starts, elapsed=elapsed, y=None)
-        plan.carry(starts, elapsed, inputs.A, initial, reverse=False)
-    else:
-        starts[:, :, 0] = 0 if initial is None else plan.pad(initial)
-    ends = None if last is None else torch.empty_like(starts[:, :, 0])
-    for k in plan.first_directions():
-        sweep((k, plan.together), starts=starts, ends=ends, elapsed=None, y=y)
-    if last is not None:
-        last.copy_(plan.crop(ends))
+def scan_sweep(jobs: Any, starts: Tensor | None, ends: Tensor | None, elapsed: Tensor | None, y: Tensor | None) -> None:
+    launch_jobs(_sweep_kernel, jobs, starts, ends, elapsed, y, SUMMED=jobs.summed)

@@ -5,6 +5,7 @@ A tensor reaches a kernel as the tuple (pointer, *strides), or as None. Offsets 
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,9 +30,24 @@ def power_of_2(at_least: int) -> int:
     return 1 << (int(at_least) - 1).bit_length()
 
 
-def register_limit(warps: int) -> dict[str, int]:
-    """Left to itself, NVIDIA's assembler spills a few values to reach a rounder register count."""
-    return {"maxnreg": min(255, 2048 // warps)} if is_cuda() else {}
+def dot_side(count: int, most: int) -> int:
+    """A tile's side for `count` entries; tl.dot takes none under 16."""
+    return min(most, max(16, power_of_2(count)))
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+    """On a 1D grid, as the other two axes end at 65,535."""
+    # Left to itself, NVIDIA's assembler spills a few values to reach a rounder register count.
+    limit = {"maxnreg": min(255, 2048 // warps)} if is_cuda() else {}
+    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": True, **limit}
+    named = {name: _unpacked(argument) for name, argument in constants.items()}
+    kernel[(programs,)](*map(_unpacked, arguments), **named, **options)
+
+
+def _unpacked(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return strided(argument)
+    return type(argument)(*map(_unpacked, argument)) if hasattr(argument, "_fields") else argument
 
 
 @triton.jit
@@ -74,15 +90,40 @@ def write(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tens
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def read_vector(tensor: tl.tuple, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Shaped (1, columns), and zero for None."""
+    if tensor is None:
+        values = tl.zeros(columns.shape, tl.float32)
+    else:
+        values = tl.load(tensor[0] + columns.to(tl.int64) * tensor[1], columns < count, other=0.0)
+    return values.to(tl.float32)[None, :]
+
+
+@triton.jit
+def read_matrix(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, height: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return read(tensor, leading, rows, columns, (rows < height)[:, None] & (columns < width)[None, :])
+
+
+def needs_exact_products(x: Tensor) -> bool:
+    """One TF32 product is as exact as half-precision data, or as the user has asked torch to be."""
+    return x.element_size() == 4 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, EXACT: tl.constexpr = True) -> tl.tensor:
     """To float32's accuracy. NVIDIA's "ieee" form holds both operands in registers, and spills."""
-    return tl.dot(a, b, input_precision="tf32x3" if is_cuda() else "ieee")
+    return tl.dot(a, b, input_precision=("tf32x3" if EXACT else "tf32") if is_cuda() else "ieee")
 
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     e = tl.exp2(tl.abs(x) * -LOG2E)
     return tl.where(x >= 0, 1.0, e) / (1.0 + e)
+
+
+@triton.jit
+def normal_mass(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
 
 
 @triton.jit

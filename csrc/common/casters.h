@@ -10,6 +10,8 @@
 #include "scan.h"
 #include "view.h"
 
+#define SF_KERNEL(name) module.def(#name, &name, py::call_guard<py::gil_scoped_release>())
+
 namespace scanfuse {
 
 namespace py = pybind11;

@@ -6,9 +6,6 @@
 
 namespace scanfuse {
 
-constexpr float kLog2E = 1.4426950408889634f;
-constexpr float kLn2 = 0.6931471805599453f;
-
 // The differentiable inputs of a scan, or their gradients.
 struct ScanTensors {
   View u, delta, dt_weight, dt_bias, A, B, C, B_scale, C_scale, D, z, initial;

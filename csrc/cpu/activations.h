@@ -1,18 +1,10 @@
 // Elementary functions on vectors, to about one float32 rounding. NaN goes through all of them.
-// The polynomials are weighted minimax fits.
 #pragma once
 
-#include "../common/scan.h"
+#include "../common/activations.h"
 #include "simd.h"
 
 namespace scanfuse {
-
-// c0 + x·(c1 + x·(…))
-template <class... Rest>
-SF_INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) return splat(c0);
-  else return polynomial(x, rest...) * x + c0;
-}
 
 // Exactly 1 at 0, and unbiased near it, so that slow states do not drift.
 SF_INLINE Vec exp2(Vec x) {
@@ -34,23 +26,10 @@ SF_INLINE Vec relu(Vec x) { return max(Vec{}, x); }
 SF_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
 SF_INLINE Vec silu(Vec x) { return x / (1.f + exp2(x * -kLog2E)); }
 
-struct WithSlope {
-  Vec value, slope;
-};
+using WithSlope = ValueAndSlope<Vec>;
 
-SF_INLINE WithSlope silu_with_slope(Vec x) {
-  const Vec s = sigmoid(x);
-  return {x * s, s + x * s * (1.f - s)};
-}
-
-// max(x, 0) + log1p(exp(−|x|))
-SF_INLINE WithSlope softplus_with_slope(Vec x) {
-  const Vec e = exp2(abs(x) * -kLog2E);
-  const Vec log1p_over_e = polynomial(e, 0.999999806f, -0.499974054f, 0.332754797f, -0.244954625f,
-                                      0.177452406f, -0.107681701f, 0.0440896232f, -0.0085392061f);
-  return {e * log1p_over_e + relu(x), (x > 0.f ? splat(1.f) : e) / (1.f + e)};
-}
-
+SF_INLINE WithSlope silu_with_slope(Vec x) { return silu_from(x, sigmoid(x)); }
+SF_INLINE WithSlope softplus_with_slope(Vec x) { return softplus_from(x, exp2(abs(x) * -kLog2E)); }
 SF_INLINE Vec softplus(Vec x) { return softplus_with_slope(x).value; }
 
 // The normal distribution's mass beyond t, for t in [0, 6].

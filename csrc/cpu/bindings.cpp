@@ -37,8 +37,6 @@ std::vector<std::string> supported_instruction_sets() {
 
 }  // namespace
 
-#define SF_KERNEL(name) module.def(#name, &name, py::call_guard<py::gil_scoped_release>())
-
 PYBIND11_MODULE(SF_MODULE, module) {
   using namespace scanfuse;
   learn_tensor_protocol();

@@ -1,9 +1,9 @@
 """Which back end can run a call, and why not."""
 
+import functools
 import importlib
 import importlib.util
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from scanfuse.backends import cpu
+from scanfuse.backends.gpu import GpuKernels
 from scanfuse.backends.signatures import Kernels
 
 REFERENCE = "reference"
@@ -76,7 +77,15 @@ BACKENDS = {
             _unless_installed("triton", "Triton is not installed"),
             automatic=not TRITON_INTERPRETED,
         ),
-        Backend("cuda", "scanfuse._cuda", "cuda", frozenset(), "it has no kernels"),
+        Backend(
+            "cuda",
+            "scanfuse.backends.cuda",
+            "cuda",
+            CORE,
+            "torch is built for ROCm"
+            if torch.version.hip
+            else _unless_installed("scanfuse._cuda", "scanfuse was installed without nvcc"),
+        ),
     )
 }
 
@@ -148,15 +157,20 @@ def choose(op: str, x: Tensor, requested: str | None = None, preferred: str | No
     return REFERENCE
 
 
+def has_kernels(device: str) -> bool:
+    return any(backend.device == device and not backend.missing for backend in BACKENDS.values())
+
+
 def _warn_if_no_kernels(device: str) -> None:
-    reasons = [backend.missing for backend in BACKENDS.values() if backend.device == device]
-    if all(reasons) and device != "meta" and device not in _warned:
+    if not has_kernels(device) and device != "meta" and device not in _warned:
         _warned.add(device)
+        reasons = [backend.missing for backend in BACKENDS.values() if backend.device == device]
         because = f" ({reasons[0]})" if reasons else ""
         message = f"scanfuse has no {device} kernels{because}, and runs its slow reference instead"
         warnings.warn(message, stacklevel=4)
 
 
+@functools.cache
 def kernels(name: str) -> Kernels:
-    module = BACKENDS[name].module
-    return cast(Kernels, sys.modules.get(module) or importlib.import_module(module))
+    module = importlib.import_module(BACKENDS[name].module)
+    return cast(Kernels, module if name == "cpu" else GpuKernels(module))

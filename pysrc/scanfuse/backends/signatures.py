@@ -172,7 +172,8 @@ class Kernels(Protocol):
         width: int,
         /,
     ) -> None:
-        """dout is the transform of the output's gradient, and dspectrum that of the input's."""
+        """dout is the transform of the output's gradient, and may be overwritten. dspectrum is the
+        transform of the input's."""
 
     # The rest are the kernels of the ops of the same names.
 

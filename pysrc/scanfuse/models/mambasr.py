@@ -20,7 +20,7 @@ UNUSED = ("conv2.", "encoder.sub_mean.", "encoder.add_mean.")
 _INTEGERS = (torch.int64, torch.int32)
 
 
-def output_size(image: Tensor, scale: Any = None, size: Any = None) -> tuple[int, int]:
+def output_size(sides: Any, scale: Any = None, size: Any = None) -> tuple[int, int]:
     """(H, W): `size` itself, or each side as ⌊side · scale + ½⌋."""
     if (scale is None) == (size is None):
         raise ValueError("give either scale or size")
@@ -30,7 +30,7 @@ def output_size(image: Tensor, scale: Any = None, size: Any = None) -> tuple[int
             raise TypeError(f"scale must be a number or a pair of them, got {scale!r}")
         if not all(0 < s < math.inf for s in scales):
             raise ValueError(f"scale must be positive and finite, got {scale}")
-        size = [math.floor(image.shape[2 + i] * scales[i] + 0.5) for i in range(2)]
+        size = [math.floor(sides[i] * scales[i] + 0.5) for i in range(2)]
     check_pair("the output's sides", size)
     return size[0], size[1]
 
@@ -170,7 +170,7 @@ class MambaSR(nn.Module):
         check_map("image", image, 3)
         if queries is not None:
             return self._at(image, scale, size, queries)
-        sides = output_size(image, scale, size)
+        sides = output_size(image.shape[2:], scale, size)
         detail = head(self.features(image), sides, self.head_weights(), self.memory_budget)
         base = F.interpolate(image.to(detail.dtype), sides, mode="bilinear")
         return torch.add(base, detail, alpha=0.5).to(image.dtype)
@@ -179,7 +179,7 @@ class MambaSR(nn.Module):
         batch = image.shape[0]
         check("queries", queries, (batch, "Q", 2), like=image, dtypes=_INTEGERS)
         if scale is not None or not isinstance(size, Tensor):
-            size = torch.tensor(output_size(image, scale, size), device=image.device).expand(batch, 2)
+            size = torch.tensor(output_size(image.shape[2:], scale, size), device=image.device).expand(batch, 2)
         check("size", size, (batch, 2), like=image, dtypes=_INTEGERS)
         if not torch.compiler.is_compiling() and ((queries < 0) | (queries >= size[:, None])).any():
             raise ValueError("queries must be (row, column) pixels inside size, and some are not")

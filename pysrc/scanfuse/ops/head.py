@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from scanfuse import backends
-from scanfuse.ops.head_passes import EXTRA_INPUTS, aligned, head_moments, head_output
+from scanfuse.ops.conv import pointwise
+from scanfuse.ops.head_passes import EXTRA_INPUTS, aligned, band_moments, head_moments, head_output
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.reference import head as reference
 from scanfuse.reference.head import Attention, Head
@@ -41,6 +42,21 @@ def _attention(moments: Tensor, layer: Attention, count: Any) -> Tensor:
     return k_weight.mT * (products * v_weight + k.mT * v_bias) + k_bias.mT * (v * v_weight + v_bias)
 
 
+def _split(layer: Attention) -> tuple[Tensor, Tensor]:
+    """The matrices that make q, (inputs + 1, heads, depth), and the centred k and v, (inputs + 1,
+    outputs). Their last rows are the biases."""
+    heads, _, depth = layer.k_norm[0].shape
+    qkv = torch.cat([layer.qkv[0].flatten(1).T, layer.qkv[1][None]]).unflatten(1, (heads, 3, depth))
+    return qkv[:, :, 0], _pad(qkv[:, :, 1:] - qkv[:, :, 1:].mean(-1, keepdim=True)).flatten(1)
+
+
+def _through(q: Tensor, moments: Tensor, layer: Attention, count: Any) -> tuple[Tensor, Tensor]:
+    """Attention, its residual and the next 1×1, as one matrix and bias per item."""
+    first, attention = layer.first[0].flatten(1).T, _attention(moments, layer, count)
+    through = torch.einsum("ihd,bhde->bihe", q, attention).flatten(2) @ first
+    return first + through[:, :-1], layer.first[1] + through[:, -1:]
+
+
 def _stream(features: Tensor, size: Tensor, weights: Head, *settings: Any) -> Tensor:
     x = _lift(features, size, *weights.lift)
     constant = 4 * features.shape[1] + EXTRA_INPUTS - 1
@@ -51,23 +67,30 @@ def _stream(features: Tensor, size: Tensor, weights: Head, *settings: Any) -> Te
 
     stages: list[Tensor] = []
     for layer in weights.layers:
-        heads, _, depth = layer.k_norm[0].shape
-        qkv = torch.cat([layer.qkv[0].flatten(1).T, layer.qkv[1][None]])  # the bias comes last
-        qkv = qkv.unflatten(1, (heads, 3, depth))
-        kv = _pad(qkv[:, :, 1:] - qkv[:, :, 1:].mean(-1, keepdim=True)).flatten(1)
-        hidden = stages[0] if stages else None
-        last = with_bias(x @ kv[:-1], kv[-1])
-        moments = head_moments(features, hidden, last, heads, depth, *settings)
-        attention = _attention(moments, layer, settings[0] * settings[1])
-        first = layer.first[0].flatten(1).T
-        through = torch.einsum("ihd,bhde->bihe", qkv[:, :, 0], attention).flatten(2) @ first
-        stage = with_bias(x @ (first + through[:, :-1]), layer.first[1] + through[:, -1:])
-        stages.append(_pad(stage))
+        q, kv = _split(layer)
+        hidden, last = stages[0] if stages else None, with_bias(x @ kv[:-1], kv[-1])
+        moments = head_moments(features, hidden, last, q.shape[1], q.shape[2], *settings)
+        matrix, bias = _through(q, moments, layer, settings[0] * settings[1])
+        stages.append(_pad(with_bias(x @ matrix, bias)))
         added = _pad(layer.second[0].flatten(1).T, -2)
         x = with_bias(torch.cat([x, added[None]], 1), layer.second[1])
     last = _pad(with_bias(x @ weights.hidden[0].flatten(1).T, weights.hidden[1]))
     output = _pad(weights.output[0].flatten(1).T, -2)
     return head_output(features, *stages, last, output, weights.output[1], *settings)
+
+
+def _at(features: Tensor, rows: Tensor, columns: Tensor, sizes: Tensor, weights: Head) -> Tensor:
+    """With about one query per cell there is nothing to share between them, so only the
+    attention is folded."""
+    x = pointwise(reference.magnify(features, rows, columns, sizes), *weights.lift)
+    for layer in weights.layers:
+        q, kv = _split(layer)
+        values = torch.baddbmm(kv[-1:].T, kv[:-1].T.expand(x.shape[0], -1, -1), x.flatten(2)).mT
+        moments = band_moments(values, q.shape[1], q.shape[2])
+        matrix, bias = _through(q, moments, layer, values.shape[1])
+        hidden = F.gelu(pointwise(x, matrix.mT) + bias.mT[..., None])
+        x = pointwise(hidden, *layer.second, residual=x)
+    return pointwise(F.gelu(pointwise(x, *weights.hidden)), *weights.output)
 
 
 def _widened(weights: Head, features: Tensor) -> Head:
@@ -91,9 +114,7 @@ def head(
 
 
 def head_at(features: Tensor, queries: Tensor, sizes: Tensor, weights: Head) -> Tensor:
-    """(batch, 3, Q) for (batch, Q, 2) pixels of outputs of (batch, 2) sizes.
-
-    With about one query per cell, there is nothing to share between them, or to gain by folding.
-    """
+    """(batch, 3, Q) for (batch, Q, 2) pixels of outputs of (batch, 2) sizes."""
+    run = reference.head if backends.wants_reference(features) else _at
     y, x = queries[:, None].unbind(-1)
-    return in_full_precision(reference.head, features, y, x, sizes, _widened(weights, features))[:, :, 0]
+    return in_full_precision(run, features, y, x, sizes, _widened(weights, features))[:, :, 0]

@@ -70,12 +70,13 @@ def _last_stage(features: Tensor, stages: Sequence[Tensor], size: Sequence[int],
     return values
 
 
-def _band_moments(values: Tensor, heads: int, depth: int) -> Tensor:
-    kv = values.unflatten(2, (heads, 2, aligned(depth)))[..., :depth]
-    std = torch.linalg.vector_norm(kv, dim=-1, keepdim=True) / (depth - 1) ** 0.5
-    units = kv / (std + STD_EPS)
-    k, v = units.transpose(1, 2).unbind(3)
-    return torch.cat([k.mT @ v, units.sum(1)], 2)
+def band_moments(values: Tensor, heads: int, depth: int) -> Tensor:
+    """Of (batch, pixels, width) values. It is fastest where the pixels are contiguous."""
+    kv = values.mT.unflatten(1, (heads, 2, aligned(depth)))[:, :, :, :depth]
+    variance = (kv * kv).sum(3, keepdim=True).clamp(min=1e-30) / (depth - 1)
+    units = kv * (variance.sqrt() + STD_EPS).reciprocal()
+    k, v = units.unbind(2)
+    return torch.cat([k @ v.mT, units.sum(4)], 2)
 
 
 def _band_output(values: Tensor, weight: Tensor, bias: Tensor, width: int) -> Tensor:
@@ -133,7 +134,7 @@ def head_moments(*arguments: Any) -> Tensor:
     elif launch and batch > 0:
         wide = features.float()
         bands = _bands(size, batch, stages, budget)
-        parts = [_band_moments(_last_stage(wide, stages, size, b), heads, depth) for b in bands]
+        parts = [band_moments(_last_stage(wide, stages, size, b), heads, depth) for b in bands]
         torch.sum(torch.stack(parts), 0, out=moments)
     return moments
 
@@ -195,6 +196,6 @@ def _output_gradient(inputs: Any, _: Any, dy: Tensor) -> Any:
 
 
 register_gradient(
-    head_moments, lambda inputs, _, dy: _band_by_band(inputs, 2, _band_moments, lambda _: dy)
+    head_moments, lambda inputs, _, dy: _band_by_band(inputs, 2, band_moments, lambda _: dy)
 )
 register_gradient(head_output, _output_gradient)

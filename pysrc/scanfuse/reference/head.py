@@ -54,7 +54,7 @@ def cell_size(features: Tensor, size: Tensor) -> Tensor:
     return pixel * (height / features.shape[2] / 4).clamp(min=1)[..., None]
 
 
-def _magnify(features: Tensor, y: Tensor, x: Tensor, size: Tensor) -> Tensor:
+def magnify(features: Tensor, y: Tensor, x: Tensor, size: Tensor) -> Tensor:
     batch, _, h, w = features.shape
     rows, dy = neighbours(y, h, size[:, 0, None, None], features.dtype)
     columns, dx = neighbours(x, w, size[:, 1, None, None], features.dtype)
@@ -64,7 +64,7 @@ def _magnify(features: Tensor, y: Tensor, x: Tensor, size: Tensor) -> Tensor:
     weighted = (corners * corner_weights(dy, dx)[..., None]).flatten(-2)
     offsets = torch.stack(torch.broadcast_tensors(dy[..., :, None], dx[..., None, :]), -1)
     extent = cell_size(features, size)[:, None, None].expand(*weighted.shape[:3], 2)
-    return torch.cat([offsets.flatten(-3), weighted, extent], -1).movedim(-1, 1)
+    return torch.cat([offsets.flatten(-3).expand(batch, -1, -1, -1), weighted, extent], -1).movedim(-1, 1)
 
 
 def _standardise(t: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def _attend(x: Tensor, layer: Attention) -> Tensor:
 
 def head(features: Tensor, y: Tensor, x: Tensor, size: Tensor, weights: Head) -> Tensor:
     """The pixels (y, x), which broadcast to (batch, rows, columns), of outputs of (batch, 2) sizes."""
-    values = conv1x1(_magnify(features, y, x, size), *weights.lift)
+    values = conv1x1(magnify(features, y, x, size), *weights.lift)
     for layer in weights.layers:
         values = _attend(values, layer)
     return conv1x1(F.gelu(conv1x1(values, *weights.hidden)), *weights.output)

@@ -1,0 +1,3 @@
+from scanfuse.cli import main
+
+main()

@@ -1,0 +1,77 @@
+"""What the Triton and CUDA back ends share. Plain products are left to cuBLAS. A sum over pixels
+is made in parts by a kernel, and torch adds those up, so that it repeats bit for bit."""
+
+from typing import Any
+
+from torch import Tensor
+
+from scanfuse.backends.gpu_scan import GpuScan, cdiv
+
+PIXELS_PER_PART = 1024
+WEIGHT_PART_VALUES = 1 << 20  # in all the parts of a weight's gradient
+# What follows a spectral product. A mask zeroes what `out` holds wherever the ReLU gives zero.
+NOTHING, RELU, MASK = range(3)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2).float()
+
+
+def _add_up(parts: Tensor, axis: int, matrix: Tensor, last_column: Tensor | None) -> None:
+    total = parts.sum(axis)
+    matrix.copy_(total[..., :-1])
+    if last_column is not None:
+        last_column.copy_(total[..., -1])
+
+
+class GpuKernels(GpuScan):
+    def __getattr__(self, kernel: str) -> Any:
+        return getattr(self.launchers, kernel)
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        out.copy_(x)
+
+    def matmul(self, out: Tensor, x: Tensor, weight: Tensor, add: bool) -> None:
+        out.view(-1, out.shape[-1]).addmm_(_rows(x), weight.float(), beta=int(add))
+
+    def outer_sum(self, out: Tensor, x: Tensor, y: Tensor) -> None:
+        out.copy_(_rows(x).T @ _rows(y))
+
+    def cluster_gather(
+        self, sums: Tensor, totals: Tensor, x: Tensor, scores: Tensor, indices: Any, fold: int
+    ) -> None:
+        batch, regions, rows, channels = sums.shape
+        count = cdiv(cdiv(x.shape[1], fold) * cdiv(x.shape[2], fold), PIXELS_PER_PART)
+        parts = sums.new_empty(batch, regions, count, rows, channels + 1)
+        self.launchers.cluster_gather_parts(parts, x, scores, indices, fold)
+        _add_up(parts, 2, sums, totals)
+
+    def has_fft(self, height: int, width: int) -> bool:
+        return False
+
+    def _make_hermitian(self, spectrum: Tensor, width: int) -> None:
+        self.launchers.hermitian_step(spectrum[:, :, :: width if width % 2 else width // 2])
+
+    def spectral_mix(self, out: Tensor, spectrum: Tensor, weight: Tensor, bias: Any, width: int) -> None:
+        self.launchers.spectral_product(out, spectrum, weight, bias, RELU)
+        self._make_hermitian(out, width)
+
+    def spectral_mix_backward(
+        self,
+        dspectrum: Tensor,
+        dweight: Tensor,
+        dbias: Tensor | None,
+        spectrum: Tensor,
+        dout: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        width: int,
+    ) -> None:
+        self.launchers.spectral_product(dout, spectrum, weight, bias, MASK)
+        points = spectrum.shape[:3].numel()
+        count = min(cdiv(points, 128), cdiv(WEIGHT_PART_VALUES, max(2048, weight.numel())))
+        parts = spectrum.new_empty(count, weight.shape[0], weight.shape[1] + 1)
+        self.launchers.spectral_weight_parts(parts, spectrum, dout, width)
+        _add_up(parts, 0, dweight, dbias)
+        self.launchers.spectral_product(dspectrum, dout, weight.T, None, NOTHING)
+        self._make_hermitian(dspectrum, width)

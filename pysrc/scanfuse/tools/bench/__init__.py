@@ -1,0 +1,90 @@
+"""Benchmarks scanfuse beside plain PyTorch and whichever peers are installed."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+import torch
+
+from scanfuse.tools import info, memory, processes
+from scanfuse.tools.bench.cases import OURS, standard_cases
+from scanfuse.tools.bench.sweep import sweep_cases
+from scanfuse.tools.bench.timing import Timing, matmul_flops, time_case
+from scanfuse.tools.progress import track
+
+HEADINGS = ("case", "runs as", "time", "spread", "peak memory", "ratio")
+# These contenders are made of our own kernels, so no speed-up is counted against them.
+NOT_BASELINES = (OURS, "eager, our scan", "built-in four")
+
+
+@dataclass
+class Result:
+    op: str
+    case: str
+    timings: list[Timing]
+    speedup: float  # over the fastest baseline that ran
+    flops_per_update: float  # of a scan: the FLOPs of torch.mm in the time of one state update
+
+
+@dataclass
+class Report:
+    hardware: str
+    versions: dict[str, str]
+    matmul_gflops: float
+    results: list[Result]
+    geometric_means: dict[str, float]
+
+    def rows(self) -> list[list[str]]:
+        rows = []
+        for result in self.results:
+            for number, t in enumerate(result.timings):
+                figures = [f"{t.seconds * 1e3:,.2f} ms", f"±{t.spread:.0%}", memory.spell(t.peak_bytes)]
+                cells = [f"skipped: {t.skipped}", "", "", ""] if t.skipped else [*figures, f"{t.ratio:.2f}×"]
+                rows.append(["" if number else result.case, t.name, *cells])
+        return rows
+
+    def footer(self) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        means = ", ".join(f"{op} {mean:.1f}×" for op, mean in self.geometric_means.items())
+        return (
+            f"Geometric mean of the speed-up over the fastest baseline: {means or 'none ran'}.\n"
+            f"Medians of interleaved runs on {self.hardware} "
+            f"(torch.mm: {self.matmul_gflops:.0f} GFLOP/s); {versions}."
+        )
+
+
+def bench(
+    op: str | None = None,
+    *,
+    small: bool = False,
+    sweep: int | None = None,
+    match: str = "",
+    compiled: bool = True,
+    max_seconds: float = 10.0,
+    device: processes.Device = None,
+) -> Report:
+    """Times the standard cases of an op, or of all; or the cases drawn from the seed `sweep`.
+
+    Args:
+        match: keeps the cases whose names contain it.
+        compiled: whether torch.compile is among the baselines. A sweep leaves it out.
+        max_seconds: a baseline that would take longer is skipped.
+    """
+    device = processes.pick_device(device)
+    cases = standard_cases(device, small) if sweep is None else sweep_cases(sweep)
+    ops = list(dict.fromkeys(case.op for case in cases))
+    if op is not None and op not in ops:
+        raise ValueError(f"op must be one of {', '.join(ops)}, got {op!r}")
+    cases = [case for case in cases if op in (None, case.op) and match in str(case)]
+    if not cases:
+        raise ValueError(f"no case's name contains {match!r}")
+    flops, results = matmul_flops(device), []
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for case in track(cases, "timing"):
+            timings = time_case(case, device, max_seconds, compiled and sweep is None)
+            ratios = [t.ratio for t in timings if t.runs and not t.name.startswith(NOT_BASELINES)]
+            per_update = timings[0].seconds * flops / (math.prod(case.shape) * case.states or math.nan)
+            results.append(Result(case.op, str(case), timings, min(ratios, default=math.nan), per_update))
+    speedups = {name: [r.speedup for r in results if r.op == name and r.speedup > 0] for name in ops}
+    means = {name: statistics.geometric_mean(found) for name, found in speedups.items() if found}
+    return Report(info.describe(device), info.versions(), flops / 1e9, results, means)

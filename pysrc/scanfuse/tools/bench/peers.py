@@ -1,0 +1,95 @@
+"""The scans that people run today. Each peer is used only if it is installed."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from scanfuse.reference import scan as reference
+
+Scan = Callable[..., Tensor]  # of (u, delta, A, B, C, D, z, delta_bias), with a softplus
+
+
+def _loop(*arguments: Any) -> Tensor:
+    return reference.selective_scan(*arguments, delta_softplus=True)[0]
+
+
+def _mambapy(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Any, bias: Tensor) -> Tensor:
+    """Its parallel scan, with each group of B and C as a batch item."""
+    groups, pscan = B.shape[1], importlib.import_module("mambapy.pscan").pscan
+    step, x = (t.unflatten(1, (groups, -1)).mT[..., None] for t in (F.softplus(delta + bias[:, None]), u))
+    decays = torch.exp(step * A.unflatten(0, (groups, 1, -1)))
+    states = pscan(decays.flatten(0, 1), (step * x * B.mT[:, :, :, None]).flatten(0, 1))
+    y = (states @ C.mT.flatten(0, 1)[..., None])[..., 0].mT.reshape(u.shape) + D[:, None] * u
+    return y if z is None else y * F.silu(z)
+
+
+def _mamba_ssm(*arguments: Any) -> Tensor:
+    interface = importlib.import_module("mamba_ssm.ops.selective_scan_interface")
+    return interface.selective_scan_fn(*arguments, delta_softplus=True)
+
+
+def _installed(module: str) -> bool:
+    spec = importlib.util.find_spec(module)
+    return spec is not None and spec.has_location  # not a stand-in from scanfuse.compat
+
+
+def scans(device: torch.device) -> dict[str, Scan]:
+    found: dict[str, Scan] = {"loop": _loop}
+    if _installed("mambapy"):
+        found["mambapy"] = _mambapy
+    if device.type == "cuda" and _installed("mamba_ssm"):
+        found["mamba_ssm"] = _mamba_ssm
+    return found
+
+
+def as_1d(scan: Scan) -> Callable[..., Tensor]:
+    names = "u", "delta", "A", "B", "C", "D", "z", "delta_bias"
+    return lambda **given: scan(*[given[n].float() if n in given else None for n in names])
+
+
+def _stack(x: Tensor) -> Tensor:
+    forwards = torch.stack([x.flatten(2), x.mT.flatten(2)], 1)
+    return torch.cat([forwards, forwards.flip(-1)], 1)
+
+
+def _merge(y: Tensor) -> Tensor:
+    batch, _, channels, height, width = y.shape
+    rows, columns = (y[:, :2].flatten(3) + y[:, 2:].flatten(3).flip(-1)).unbind(1)
+    return rows.reshape(batch, channels, height, width) + columns.reshape(batch, channels, width, height).mT
+
+
+def four_copies(
+    scan: Scan,
+    x: Tensor,
+    x_proj_weight: Tensor,
+    dt_proj_weight: Tensor,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    stack: Callable[[Tensor], Tensor] = _stack,
+    merge: Callable[[Tensor], Tensor] = _merge,
+) -> Tensor:
+    """The usual pipeline: stack four directions, project, scan in float32, and merge."""
+    copies = stack(x)
+    r, B, C = (x_proj_weight @ copies).split([dt_proj_weight.shape[2], A.shape[1], A.shape[1]], 2)
+    sequences = copies.flatten(1, 2), (dt_proj_weight @ r).flatten(1, 2), A, B, C, D
+    y = scan(*[t.float() for t in sequences], None, dt_bias.flatten().float())
+    return merge(y.reshape(x.shape[0], 4, *x.shape[1:])).reshape(x.shape).to(x.dtype)
+
+
+def pipelines(device: torch.device) -> dict[str, Callable[..., Tensor]]:
+    found: dict[str, Any] = {name: functools.partial(four_copies, scan) for name, scan in scans(device).items()}
+    if device.type == "cuda" and _installed("selective_scan_cuda_oflex") and _installed("vmamba"):
+        vmamba = importlib.import_module("vmamba")
+
+        def scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, _: None, bias: Tensor) -> Tensor:
+            return vmamba.selective_scan_fn(u, delta, A, B.contiguous(), C.contiguous(), D, bias, True, True, "oflex")
+
+        found["vmamba"] = functools.partial(four_copies, scan, stack=vmamba.cross_scan_fn, merge=vmamba.cross_merge_fn)
+    return found

@@ -1,0 +1,18 @@
+"""Progress bars, on standard error."""
+
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def track(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
+    """Shows nothing unless standard error is a terminal."""
+    if not sys.stderr.isatty():
+        return items
+    import rich.console
+    import rich.progress
+
+    console = rich.console.Console(stderr=True)
+    return rich.progress.track(items, label, total, console=console, transient=True)

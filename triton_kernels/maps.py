@@ -1,0 +1,73 @@
+"""Tiles of (pixels, channels) in a (batch, H, W, channels) map. Some pixels are given as the tuple
+(batch item, rows, columns, which of them exist)."""
+
+import triton
+import triton.language as tl
+
+from .tiles import origin, product, read_matrix
+
+# Specialising on these would compile a kernel anew for each kind of image size.
+SIDES = ("height", "width", "jobs")
+
+
+@triton.jit
+def pixel_block(block: tl.tensor, height: tl.tensor, width: tl.tensor, PIXELS: tl.constexpr) -> tl.tuple:
+    """Each batch item has cdiv(H·W, PIXELS) blocks."""
+    per_item = tl.cdiv(height * width, PIXELS)
+    p = block % per_item * PIXELS + tl.arange(0, PIXELS)
+    return block // per_item, p // width, p % width, p < height * width
+
+
+@triton.jit
+def shifted(pixels: tl.tuple, down: tl.tensor, right: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
+    y, x = pixels[1] + down, pixels[2] + right
+    return pixels[0], y, x, pixels[3] & (y >= 0) & (y < height) & (x >= 0) & (x < width)
+
+
+@triton.jit
+def pixel_starts(tensor: tl.tuple, pixels: tl.tuple) -> tl.tensor:
+    offsets = pixels[1].to(tl.int64) * tensor[2] + pixels[2].to(tl.int64) * tensor[3]
+    return (origin(tensor, (pixels[0],)) + offsets)[:, None]
+
+
+@triton.jit
+def _places(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tensor) -> tl.tuple:
+    """In a spectrum, which has an axis more, c counts real and imaginary parts in turn."""
+    if len(tensor) == 6:
+        across = (c // 2).to(tl.int64) * tensor[4] + c % 2 * tensor[5]
+    else:
+        across = c.to(tl.int64) * tensor[4]
+    return pixel_starts(tensor, pixels) + across[None, :], pixels[3][:, None] & (c < channels)[None, :]
+
+
+@triton.jit
+def read_pixels(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    pointers, mask = _places(tensor, pixels, c, channels)
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def write_pixels(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tensor, values: tl.tensor) -> None:
+    pointers, mask = _places(tensor, pixels, c, channels)
+    tl.store(pointers, values, mask)
+
+
+@triton.jit
+def project(
+    x: tl.tuple,
+    pixels: tl.tuple,
+    weight: tl.tuple,
+    leading: tl.tuple,
+    rows: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
+    EXACT: tl.constexpr = True,
+) -> tl.tensor:
+    """(pixels, rows): a 1×1 convolution by those rows of `weight[*leading]` that are before `end`."""
+    total = tl.zeros((pixels[1].shape[0], rows.shape[0]), tl.float32)
+    DEPTH: tl.constexpr = 16 if C <= 16 else 32
+    for first in range(0, C, DEPTH):
+        c = first + tl.arange(0, DEPTH)
+        matrix = read_matrix(weight, leading, rows, end, c, C)
+        total += product(read_pixels(x, pixels, c, C), tl.trans(matrix), EXACT)
+    return total
