@@ -39,12 +39,25 @@ def mambasr_training_step() -> None:
     y.backward(torch.empty_like(y))
 
 
+def triton_counts() -> dict[str, list[float]]:
+    launches = offline.compile_launches(mambasr_training_step, "sm_90")
+    names = ["summary", "carry", "output", "checkpoint", "carry back", "reverse"]
+    sass = [offline.cuobjdump(launch.kernel.asm["cubin"], "-sass") for launch in launches]
+    return {name: per_update(code) for name, code in zip(names, sass, strict=True) if "carry" not in name}
+
+
+def cuda_counts() -> dict[str, list[float]]:
+    """Of the installed module's kernels for the usual case: no gate, and B and C vary in time."""
+    sass = offline.cuobjdump(offline.cuda_module().read_bytes(), "-sass", "-arch=sm_90")
+    functions = dict(re.findall(r"Function : (\S+)(.*?)\.{10}", sass, re.DOTALL))
+    marks = {"summary": "SweepE0ELb0", "output": "SweepE1ELb0", "checkpoint": "SweepE2ELb0", "reverse": "reverse_kernelILb0ELb0"}
+    return {name: per_update(code) for name, mark in marks.items() for symbol, code in functions.items() if mark in symbol}
+
+
 def main() -> None:
-    for launch in offline.compile_launches(mambasr_training_step, "sm_90"):
-        binary = launch.kernel.asm["cubin"]
-        counts = " + ".join(f"{n:.1f}" for n in per_update(offline.cuobjdump(binary, "-sass")))
-        (usage,) = offline.resources(binary).values()
-        print(f"triton {launch.kernel.name:20} {counts:14} {usage['REG']} registers")
+    for backend, counts in (("triton", triton_counts()), ("cuda", cuda_counts())):
+        for name, loops in counts.items():
+            print(f"{backend:7} {name:11} {' + '.join(f'{count:.1f}' for count in loops)}")
 
 
 if __name__ == "__main__":

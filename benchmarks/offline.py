@@ -1,11 +1,14 @@
 """Compiles what the Triton launchers would launch, for a GPU that need not be there."""
 
+import dataclasses
+import importlib.util
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -48,8 +51,9 @@ class _AbsentGpu:
 @contextmanager
 def meta_tensors_on(backend: str) -> Iterator[None]:
     """Makes the ops hand meta tensors to a back end's launchers, as they would real ones."""
+    willing = dataclasses.replace(backends.BACKENDS[backend], device="meta", missing=None)
     with (
-        mock.patch.object(backends.Backend, "obstacle", return_value=None),
+        mock.patch.dict(backends.BACKENDS, {backend: willing}),
         mock.patch("scanfuse.ops.registry.LAUNCH_ON_META", True),
         torch.device("meta"),
         backends.use_backend(backend),
@@ -75,17 +79,24 @@ def compile_launches(call: Callable[[], Any], target: str) -> list[Launch]:
     return list(launches.values())
 
 
-def cuobjdump(binary: bytes, option: str) -> str:
+def cuda_module() -> Path:
+    spec = importlib.util.find_spec("scanfuse._cuda")
+    if spec is None or spec.origin is None:
+        raise FileNotFoundError("scanfuse was installed without nvcc")
+    return Path(spec.origin)
+
+
+def cuobjdump(binary: bytes, *options: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, *options, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def resources(binary: bytes) -> dict[str, dict[str, int]]:
+def resources(binary: bytes, *options: str) -> dict[str, dict[str, int]]:
     """Per kernel: REG, SHARED, and STACK, which is the bytes spilled."""
-    found = re.findall(r"Function (\S+):\n(.*)", cuobjdump(binary, "-res-usage"))
+    found = re.findall(r"Function (\S+):\n(.*)", cuobjdump(binary, "-res-usage", *options))
     return {
         name: {key: int(value) for key, value in re.findall(r"(\w+):(\d+)", usage)}
         for name, usage in found

@@ -17,7 +17,7 @@ struct SweepTensors {
 };
 
 template <Sweep Kind, bool Scaled, int Rows = rows_for(Kind)>
-__global__ void __launch_bounds__(kScanChannels, 16) sweep_kernel(SF_PARAMETER ScanJobs jobs, SF_PARAMETER SweepTensors tensors) {
+__global__ void __launch_bounds__(kScanChannels, 12) sweep_kernel(SF_PARAMETER ScanJobs jobs, SF_PARAMETER SweepTensors tensors) {
   __shared__ Staging staging;
   SF_DYNAMIC_SHARED(shared);
   ScanWorker<Scaled, Rows> w(jobs, tensors.scratch, staging, shared);

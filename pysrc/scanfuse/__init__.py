@@ -1,6 +1,6 @@
 """Fused PyTorch ops for vision state-space models."""
 
-from scanfuse import models, nn, orders
+from scanfuse import compat, models, nn, orders
 from scanfuse.backends import use_backend
 from scanfuse.checkpoints import load, save
 from scanfuse.ops.cluster import Assignment, cluster_aggregate, cluster_diffuse
@@ -20,6 +20,7 @@ __all__ = [
     "__version__",
     "cluster_aggregate",
     "cluster_diffuse",
+    "compat",
     "evaluate",
     "fft_conv_block",
     "fourier_unit",

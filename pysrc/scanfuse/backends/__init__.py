@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ class Backend:
         if x.dtype == torch.float64:
             return "float64 runs only on the reference"
         if _is_transformed():
-            return "torch.func and forward-mode derivatives run only on the reference"
+            return "torch.func, forward-mode derivatives and ONNX export run only on the reference"
         return None
 
     def why_unavailable(self) -> str | None:
@@ -101,8 +102,10 @@ _warned: set[str] = set()
 
 def _is_transformed() -> bool:
     """Under these transforms a registered op would fail, or drop the tangents unnoticed."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return False
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        return True
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 

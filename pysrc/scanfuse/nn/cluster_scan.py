@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scanfuse.nn.parts import affine
-from scanfuse.nn.shell import ScanShell
+from scanfuse.nn.shell import ScanShell, close_layer, open_layer, rates
 from scanfuse.ops import regions
 from scanfuse.ops.checks import check_choice, check_map, check_pair, check_positive
-from scanfuse.ops.cluster import ASSIGNMENTS, cluster_aggregate, cluster_diffuse
+from scanfuse.ops.cluster import ASSIGNMENTS, cluster_aggregate, diffuse_and_project
 from scanfuse.ops.precision import in_full_precision, like
 from scanfuse.ops.scan import selective_scan
 
@@ -61,16 +61,15 @@ class ClusterScan(ScanShell):
         self.register_buffer("anchor_positions", centres if anchors == "sampled" else None)
 
     def _weigh(self, centroids: Tensor) -> Tensor:
-        """Scans along the centroids, and applies `proj` to them instead of to the pixels."""
+        """Scans along the centroids."""
         parameters = self.x_proj_weight[0], *affine(self.x_conv), self.dt_projs_weight[0]
-        x_proj, taps, taps_bias, dt_proj, proj = like(centroids, *parameters, self.proj.weight)
+        x_proj, taps, taps_bias, dt_proj = like(centroids, *parameters)
         u = centroids.flatten(0, 2).mT
-        projected = F.conv1d(x_proj @ u, taps, taps_bias, padding=3, groups=taps.shape[0])
+        projected = (F.pad(x_proj @ u, (3, 3)).unfold(2, 7, 1) * taps).sum(3) + taps_bias[:, None]
         r, B, C = projected.split([self.dt_rank, self.d_state, self.d_state], dim=1)
         bias = self.dt_projs_bias[0]
-        y = selective_scan(u, dt_proj @ r, self.rates(), B, C, self.Ds, None, bias, True)
-        by_head = proj.flatten(1).unflatten(1, (self.heads, -1))
-        return torch.einsum("berdk,ced->berkc", y.unflatten(0, centroids.shape[:3]), by_head)
+        y = selective_scan(u, dt_proj @ r, rates(self.A_logs), B, C, self.Ds, None, bias, True)
+        return y.mT.reshape(centroids.shape)
 
     def forward(
         self, x: Tensor, *, residual: Tensor | None = None, return_assignment: bool = False
@@ -82,7 +81,7 @@ class ClusterScan(ScanShell):
         if positions is not None and self.training:
             positions = torch.rand_like(positions)
         centroids, assignment = cluster_aggregate(
-            self.open(x),
+            open_layer(self, x),
             alpha,
             self.sim_beta,
             key=affine(self.f),
@@ -93,6 +92,6 @@ class ClusterScan(ScanShell):
             assignment=self.assignment,
             anchors=positions,
         )
-        y = cluster_diffuse(in_full_precision(self._weigh, centroids), assignment)
-        y = self.close(y, x, self.proj.bias, residual)
+        y = diffuse_and_project(in_full_precision(self._weigh, centroids), assignment, self.proj.weight)
+        y = close_layer(self, y, x, self.proj.bias, residual)
         return (y, assignment) if return_assignment else y

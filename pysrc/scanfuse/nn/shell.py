@@ -78,18 +78,24 @@ class ScanShell(nn.Module):
         self.out_norm = nn.LayerNorm(inner, **factory)
         self.out_proj = nn.Linear(inner, dim, bias, **factory)
 
-    def rates(self) -> Tensor:
-        return -self.A_logs.to(compute_dtype(self.A_logs)).exp()
 
-    def _half_of_in_proj(self, half: int) -> tuple[Tensor, Tensor | None]:
-        weight, bias = affine(self.in_proj)
-        return weight.chunk(2)[half], None if bias is None else bias.chunk(2)[half]
+def rates(logs: Tensor) -> Tensor:
+    return -logs.to(compute_dtype(logs)).exp()
 
-    def open(self, x: Tensor) -> Tensor:
-        return depthwise_silu(x, *self._half_of_in_proj(0), *affine(self.conv2d))
 
-    def close(
-        self, y: Tensor, x: Tensor, shift: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        gate, out = self._half_of_in_proj(1), affine(self.out_proj)
-        return norm_gate(y, x, self.out_norm, gate, out, shift=shift, residual=residual)
+# These take any layer with the shell's parameters, other projects' too.
+
+
+def _half_of_in_proj(layer: Any, half: int) -> tuple[Tensor, Tensor | None]:
+    weight, bias = affine(layer.in_proj)
+    return weight.chunk(2)[half], None if bias is None else bias.chunk(2)[half]
+
+
+def open_layer(layer: Any, x: Tensor) -> Tensor:
+    return depthwise_silu(x, *_half_of_in_proj(layer, 0), *affine(layer.conv2d))
+
+
+def close_layer(layer: Any, y: Tensor, x: Tensor, shift: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    gate, out = _half_of_in_proj(layer, 1), affine(layer.out_proj)
+    norm = *affine(layer.out_norm), layer.out_norm.eps
+    return norm_gate(y, x, norm, gate, out, shift=shift, residual=residual)

@@ -7,9 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.nn.shell import ScanShell
+from scanfuse.nn.shell import ScanShell, close_layer, open_layer, rates
 from scanfuse.ops.checks import check
 from scanfuse.ops.scan_2d import selective_scan_2d
+
+
+def with_range(x: Tensor) -> Tensor:
+    """The scan can exceed float16's range until it is normalised."""
+    return x.float() if x.dtype == torch.float16 else x
 
 
 class SS2D(ScanShell):
@@ -44,9 +49,7 @@ class SS2D(ScanShell):
     def forward(self, x: Tensor, **_: Any) -> Tensor:
         check("x", x, ("batch", "H", "W", self.d_model))
         x = x.permute(0, 3, 1, 2)
-        y = self.open(x)
-        if y.dtype == torch.float16:  # whose range the scan can exceed until it is normalised
-            y = y.float()
+        y = with_range(open_layer(self, x))
         steps = self.dt_projs_weight, self.dt_projs_bias
-        y = selective_scan_2d(y, self.x_proj_weight, *steps, self.rates(), self.Ds)
-        return F.dropout(self.close(y, x).permute(0, 2, 3, 1), self.dropout, self.training)
+        y = selective_scan_2d(y, self.x_proj_weight, *steps, rates(self.A_logs), self.Ds)
+        return F.dropout(close_layer(self, y, x).permute(0, 2, 3, 1), self.dropout, self.training)

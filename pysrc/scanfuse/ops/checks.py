@@ -57,7 +57,8 @@ def check(
 
 
 def check_positive(name: str, count: Any) -> None:
-    if isinstance(count, bool) or not isinstance(count, int | torch.SymInt):
+    traced = isinstance(count, Tensor) and torch.jit.is_tracing()  # where sizes are tensors
+    if isinstance(count, bool) or not (traced or isinstance(count, int | torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {type(count).__name__}")
     if count < 1:
         raise ValueError(f"{name} must be at least 1, got {count}")

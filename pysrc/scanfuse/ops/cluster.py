@@ -4,6 +4,7 @@ Keys and values are linear in x, so the fused path applies them to the few centr
 aggregates x itself. The key survives per pixel only inside a kernel, for its length.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from scanfuse.ops.checks import (
 from scanfuse.ops.cluster_products import cluster_gather, cluster_match, cluster_spread
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.reference import cluster as reference
+from scanfuse.reference.conv import conv1x1
 
 ASSIGNMENTS = ("hard", "soft")
 
@@ -64,9 +66,13 @@ def _fused_aggregate(x: Tensor, alpha: Tensor, beta: Tensor, *arguments: Any) ->
 
     keys = _head_matrices(key, x, heads)
     directions = F.normalize(_project(means, keys, key_bias), dim=-1, eps=reference.NORM_FLOOR)
-    probes, bias = (directions @ keys).flatten(2, 3), None
-    if key_bias is not None:
-        bias = (directions * key_bias.view(heads, 1, -1)).sum(-1).flatten(2)
+    probes = directions @ keys
+    bias = None if key_bias is None else (directions * key_bias.view(heads, 1, -1)).sum(-1, keepdim=True)
+    may_coincide = torch.compiler.is_compiling() or anchors is not None or any(x.shape[2 + i] < fold * grid[i] for i in range(2))
+    if may_coincide and not soft:  # a matrix product may round equal rows apart, and break their tie
+        twins = regions.first_twins(x, fold, grid, anchors)[:, None]
+        probes, bias = twins @ probes, None if bias is None else twins @ bias
+    probes, bias = probes.flatten(2, 3), None if bias is None else bias.flatten(2)
     signs = None if soft else alpha.detach().sign()
     cosines, indices, _ = cluster_match(x, probes, bias, key, key_bias, signs, heads, fold, backend)
 
@@ -191,6 +197,20 @@ def cluster_diffuse(weights: Tensor, assignment: Assignment, *, backend: str | N
     if backend == backends.REFERENCE:
         result = in_full_precision(reference.cluster_diffuse, weights, scores, indices, fold)
         return result.to(weights.dtype)
-    planes, chosen = (scores.flatten(1, 2), None) if indices is None else (scores, indices.int())
+    if indices is not None and indices.dtype == torch.int64:
+        indices = indices.clamp(-1, centroids).int()
+    planes = scores.flatten(1, 2) if indices is None else scores
     matrices = weights.transpose(1, 2).flatten(2, 3)
-    return cluster_spread(matrices, planes.float(), chosen, fold, backend)
+    return cluster_spread(matrices, planes.float(), indices, fold, backend)
+
+
+def diffuse_and_project(weights: Tensor, assignment: Assignment, projection: Tensor) -> Tensor:
+    """Diffuses each head by itself, and takes the joined heads through a 1×1 convolution."""
+    batch, heads, *_, depth = weights.shape
+    if not backends.wants_reference(weights):
+        by_head = projection.flatten(1).unflatten(1, (heads, depth))
+        fold = functools.partial(torch.einsum, "berkd,ced->berkc")
+        return cluster_diffuse(in_full_precision(fold, weights, by_head), assignment)
+    apart: Any = [t if t is None else t.flatten(0, 1)[:, None] for t in (weights, *assignment)]
+    joined = cluster_diffuse(apart[0], Assignment(*apart[1:])).unflatten(0, (batch, heads))
+    return in_full_precision(conv1x1, joined.flatten(1, 2), projection)

@@ -16,7 +16,7 @@ from torch import Tensor
 from scanfuse.backends.signatures import Axis
 from scanfuse.ops.checks import check, check_map, check_positive
 from scanfuse.ops.layout import pixels
-from scanfuse.ops.registry import recomputed, register, register_gradient
+from scanfuse.ops.registry import recomputed, refuse_second_derivative, register, register_gradient
 from scanfuse.reference.head import STD_EPS, corner_weights, neighbours
 
 ALIGN = 16  # a stage's width, and in the last one of `moments` each k and v, is a multiple of this
@@ -171,6 +171,8 @@ def head_output(*arguments: Any) -> Tensor:
 def _band_by_band(
     inputs: Any, stage_count: int, finish: Callable[..., Tensor], incoming: Callable[[Any], Tensor]
 ) -> Any:
+    if torch.is_grad_enabled():
+        refuse_second_derivative()
     *tensors, height, width, budget, backend = inputs
     total: Any = None
     stages = _present(*tensors[1 : 1 + stage_count])

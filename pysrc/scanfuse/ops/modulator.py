@@ -51,8 +51,9 @@ def modulate(
 ) -> Tensor:
     """`channel_conv(g_c · x) + spatial_conv(g_s · x) + residual`"""
     if backends.wants_reference(x):
-        y = reference.modulate(x, squeeze, excite, spatial_weight, channel_conv, spatial_conv)
-        return y if residual is None else y + residual
+        gates = squeeze, excite, spatial_weight
+        y = in_full_precision(reference.modulate, x, *gates, *channel_conv, *spatial_conv)
+        return (y if residual is None else y + residual).to(x.dtype)
     backend = backends.choose("modulator", x)
     if backend == backends.REFERENCE:
         pooled, gate = reference.pools(x, spatial_weight.to(x.dtype))

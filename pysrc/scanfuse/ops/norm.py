@@ -94,15 +94,16 @@ register_gradient(_norm_gate, recomputed(reference.norm_gate))
 def norm_gate(
     y: Tensor,
     x: Tensor,
-    norm: torch.nn.LayerNorm,
+    norm: tuple[Tensor, Tensor, float],
     gate: tuple[Tensor, Tensor | None],
     out: tuple[Tensor, Tensor | None],
     *,
     shift: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`out(norm(y + shift) · SiLU(gate(x))) + residual`, in x's dtype; gate and out are 1×1."""
-    arguments = y, x, shift, norm.weight, norm.bias, *gate, *out, residual, norm.eps
+    """`out(norm(y + shift) · SiLU(gate(x))) + residual`, in x's dtype. The norm is a LayerNorm's
+    (weight, bias, eps), and gate and out are 1×1."""
+    arguments = y, x, shift, *norm[:2], *gate, *out, residual, norm[2]
     backend = backends.choose("norm_gate", y)
     if backend == backends.REFERENCE:
         return in_full_precision(reference.norm_gate, *arguments).to(x.dtype)

@@ -53,17 +53,36 @@ def pooled_means(x: Tensor, fold: int, grid: tuple[int, int]) -> Tensor:
     return means.transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
+def _windows(size: int, fold: int, fractions: Tensor) -> tuple[Tensor, Tensor]:
+    """(fold, K, 3): the places around each anchor along an axis, and which are in its region."""
+    start, length = (t[:, None, None] for t in _edges(size, fold, fractions.device))
+    centre = (fractions[:, None].float() * length).long().clamp(min=0).minimum(length - 1)
+    near = centre + torch.arange(-1, 2, device=fractions.device)
+    return (start + near).clamp(0, size - 1), (near >= 0) & (near < length)
+
+
+def first_twins(x: Tensor, fold: int, grid: tuple[int, int], positions: Tensor | None) -> Tensor:
+    """(fold², K, K): for each anchor, 1 at the first one that is the mean of the same pixels."""
+    same = []
+    for axis in range(2):
+        if positions is None:
+            cells = torch.arange(grid[0] * grid[1], device=x.device)
+            cells = cells % grid[1] if axis else cells // grid[1]
+            extents = _bins(x, 2 + axis, fold, grid[axis]).unflatten(0, (fold, -1))
+            same.append((extents[:, :, None] == extents[:, None]).all(3)[:, cells][:, :, cells])
+        else:
+            places, inside = _windows(x.shape[2 + axis], fold, positions[:, axis])
+            ends = torch.where(inside, places, places[..., 1:2])[..., ::2]
+            same.append((ends[:, :, None] == ends[:, None]).all(3))
+    twins = (same[0][:, None] & same[1]).flatten(0, 1)
+    return (twins & (twins.cumsum(2) == 1)).to(x.dtype)
+
+
 def sampled_means(x: Tensor, fold: int, positions: Tensor) -> Tensor:
     """(batch, fold², K, C): means of 3×3 windows, clipped to the region, at (K, 2) fractions of it."""
     batch, _, height, width = x.shape
-    places, shares = [], []
-    for axis, size in enumerate((height, width)):
-        start, length = (t[:, None, None] for t in _edges(size, fold, x.device))
-        centre = (positions[:, axis, None].float() * length).long().clamp(min=0).minimum(length - 1)
-        near = centre + torch.arange(-1, 2, device=x.device)  # (fold, K, 3)
-        inside = ((near >= 0) & (near < length)).to(x.dtype)
-        places.append((start + near).clamp(0, size - 1))
-        shares.append(inside / inside.sum(2, keepdim=True).clamp(min=1))
+    places, insides = zip(*[_windows(x.shape[2 + i], fold, positions[:, i]) for i in range(2)], strict=True)
+    shares = [inside.to(x.dtype) / inside.sum(2, keepdim=True).clamp(min=1) for inside in insides]
     index = places[0][:, None, :, :, None] * width + places[1][:, :, None, :]
     share = shares[0][:, None, :, :, None] * shares[1][:, :, None, :]
     first = torch.arange(batch, device=x.device).view(-1, 1, 1, 1) * (height * width)

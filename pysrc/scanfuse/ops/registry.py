@@ -19,7 +19,7 @@ LAUNCH_ON_META = False
 MULTIPLY_ADDS: dict[str, Callable[..., int]] = {}
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
+def refuse_second_derivative(*_: Any) -> None:
     raise RuntimeError(
         "scanfuse's kernels have no second derivative: "
         'run the forward pass under scanfuse.use_backend("reference")'
@@ -64,7 +64,7 @@ def register(
         MULTIPLY_ADDS[name] = multiply_adds
         register_flop_formula(packet)(lambda *shapes, out_shape: 2 * multiply_adds(*shapes))
         if name.endswith("_backward"):
-            torch.library.register_autograd(packet.default, _refuse_second_derivative, lib=_library)
+            torch.library.register_autograd(packet.default, refuse_second_derivative, lib=_library)
         return packet.default
 
     return decorate

@@ -39,7 +39,7 @@ def _fold_stem(conv: Tensor, conv_bias: Tensor, mix: Tensor, mix_bias: Tensor) -
     mix, taps = mix.reshape(mix.shape[0], -1, 2, 2), _taps(conv)
     product = torch.einsum("ocab,ciuv->oiaubv", mix, conv)
     weight = taps.flatten(0, 1).T @ product.flatten(4).flatten(2, 3) @ taps.flatten(0, 1)
-    return weight, mix_bias + mix.sum((2, 3)) @ conv_bias
+    return weight, mix_bias + (mix * conv_bias[:, None, None]).sum((1, 2, 3))
 
 
 def conv_then_down(x: Tensor, conv: Affine, mix: Affine) -> Tensor:

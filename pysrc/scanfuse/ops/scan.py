@@ -184,6 +184,20 @@ def _regroup(matrix: Tensor, groups: int) -> Tensor:
     return grouped.repeat_interleave(groups // grouped.shape[1], dim=1)
 
 
+def scan_as(dtype: torch.dtype | None, tensors: Sequence[Any], softplus: bool, backend: str | None = None) -> tuple[Tensor, Tensor]:
+    """`selective_scan`'s result in a dtype of the caller's choice, and its last state."""
+    _check(*tensors)
+    u, delta, A, B, C, *rest = tensors
+    backend, dtype = backends.choose("scan", u, backend), dtype or result_dtype(u)
+    if backend == backends.REFERENCE:
+        y, last = in_full_precision(reference.selective_scan, *tensors, softplus)
+        return y.to(dtype), last
+    if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):
+        groups = math.lcm(_groups(B), _groups(C))
+        B, C = _regroup(B, groups), _regroup(C, groups)
+    return _scan(u, delta, A, B, C, *rest, bool(softplus), dtype, needs_grad(*tensors), backend)[:2]
+
+
 def selective_scan(
     u: Tensor,
     delta: Tensor,
@@ -217,16 +231,6 @@ def selective_scan(
     Returns:
         (batch, D, L), in u's dtype, or in float32 under autocast.
     """
-    _check(u, delta, A, B, C, D, z, delta_bias, initial_state)
-    backend = backends.choose("scan", u, backend)
-    rest, softplus, dtype = (D, z, delta_bias, initial_state), bool(delta_softplus), result_dtype(u)
-    if backend == backends.REFERENCE:
-        y, last = in_full_precision(reference.selective_scan, u, delta, A, B, C, *rest, softplus)
-        y = y.to(dtype)
-    else:
-        if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):
-            groups = math.lcm(_groups(B), _groups(C))
-            B, C = _regroup(B, groups), _regroup(C, groups)
-        keep = needs_grad(u, delta, A, B, C, *rest)
-        y, last, _ = _scan(u, delta, A, B, C, *rest, softplus, dtype, keep, backend)
+    tensors = u, delta, A, B, C, D, z, delta_bias, initial_state
+    y, last = scan_as(None, tensors, delta_softplus, backend)
     return (y, last) if return_last_state else y

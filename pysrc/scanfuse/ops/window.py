@@ -136,9 +136,9 @@ def gated_ffn(
     check("depthwise_weight", depthwise_weight, (wide, 1, 3, 3), like=x)
     project = as_matrix("out_weight", out_weight, "C_out", wide // 2, x)
     weights = WindowWeights(expand, None, depthwise_weight.flatten(1), None, project)
+    _check(x, weights, Norm(*affine), residual)
     backend = backends.choose("window", x, backend)
     if backend != backends.REFERENCE:
         return _window(x, *weights, *affine, residual, backend)
-    _check(x, weights, Norm(*affine), residual)
     arguments = x, expand, depthwise_weight, project, *affine, residual
     return in_full_precision(reference.gated_ffn, *arguments).to(x.dtype)

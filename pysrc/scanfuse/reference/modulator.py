@@ -19,14 +19,8 @@ def channel_gate(pooled: Tensor, squeeze: Tensor, excite: Tensor) -> Tensor:
     return torch.sigmoid(F.linear(hidden, excite.flatten(1)).sum(1))
 
 
-def modulate(
-    x: Tensor,
-    squeeze: Tensor,
-    excite: Tensor,
-    spatial_weight: Tensor,
-    channel_conv: tuple[Tensor, Tensor],
-    spatial_conv: tuple[Tensor, Tensor],
-) -> Tensor:
+def modulate(x: Tensor, squeeze: Tensor, excite: Tensor, spatial_weight: Tensor, *convs: Tensor) -> Tensor:
+    """`convs` are the weight and bias of the 1×1 after each gate."""
     pooled, spatial_gate = pools(x, spatial_weight)
     gated = channel_gate(pooled, squeeze, excite)[:, :, None, None] * x
-    return conv1x1(gated, *channel_conv) + conv1x1(spatial_gate * x, *spatial_conv)
+    return conv1x1(gated, *convs[:2]) + conv1x1(spatial_gate * x, *convs[2:])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -93,7 +92,8 @@ def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **sett
 
     def run(x: Tensor, alpha: Tensor, beta: Tensor, **weights: Tensor) -> tuple[Tensor, Tensor]:
         pairs = {n: (weights[n], weights[f"{n}_bias"]) for n in ("key", "value") if n in weights}
-        centroids, assignment = cluster.cluster_aggregate(x, alpha, beta, heads=heads, **pairs, **settings)
+        placed = {n: t.to(x.device) for n, t in settings.items() if isinstance(t, Tensor)}
+        centroids, assignment = cluster.cluster_aggregate(x, alpha, beta, heads=heads, **pairs, **settings | placed)
         return centroids, cluster.cluster_diffuse(centroids, assignment)
 
     return Call("cluster", run, tensors)
@@ -147,7 +147,7 @@ def norm_gate(shape: Shape = SMALL, wide: int = 35) -> Call:
     tensors |= {"out": _weight(shape[1], wide), "out_bias": torch.randn(shape[1])}
 
     def run(**t: Any) -> Tensor:
-        layer: Any = SimpleNamespace(weight=t["scale"], bias=t["shift"], eps=1e-5)
+        layer = t["scale"], t["shift"], 1e-5
         matrices = (t["gate"], t["gate_bias"]), (t["out"], t["out_bias"])
         return norm.norm_gate(t["y"], t["x"], layer, *matrices, shift=t["offset"], residual=t["residual"])
 

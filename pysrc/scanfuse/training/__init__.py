@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import time
 import zlib
@@ -47,6 +48,11 @@ class _Stepper:
         self.network: Any = model.train()
         if processes.count() > 1:
             self.network = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+
+    def close(self) -> None:
+        """DistributedDataParallel can deadlock if it outlives the process group."""
+        del self.network
+        gc.collect()
 
     def _pass(self, batches: Iterator[Sample]) -> torch.Tensor:
         began = time.perf_counter()
@@ -136,7 +142,8 @@ def train(
                     on_checkpoint(entry)
 
         first = int(log[-1]["step"]) if log else 0
-        _run(stepper, _batches(samples, first, workers, bool(gpus)), log, save_every, checkpoint)
+        with contextlib.closing(stepper):
+            _run(stepper, _batches(samples, first, workers, bool(gpus)), log, save_every, checkpoint)
     return network.eval()
 
 

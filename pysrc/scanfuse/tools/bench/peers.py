@@ -83,13 +83,27 @@ def four_copies(
     return merge(y.reshape(x.shape[0], 4, *x.shape[1:])).reshape(x.shape).to(x.dtype)
 
 
+class _Oflex(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Any) -> Tensor:
+        ctx.kernels = importlib.import_module("selective_scan_cuda_oflex")
+        inputs = [t.contiguous() for t in tensors if t is not None]
+        y, states = ctx.kernels.fwd(*inputs, True, 1, True)
+        ctx.save_for_backward(*inputs, states)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:  # type: ignore[override]
+        *inputs, states = ctx.saved_tensors
+        grads = ctx.kernels.bwd(*inputs, dy.contiguous(), states, True, 1)
+        return *grads[:6], None, grads[6]
+
+
 def pipelines(device: torch.device) -> dict[str, Callable[..., Tensor]]:
-    found: dict[str, Any] = {name: functools.partial(four_copies, scan) for name, scan in scans(device).items()}
-    if device.type == "cuda" and _installed("selective_scan_cuda_oflex") and _installed("vmamba"):
-        vmamba = importlib.import_module("vmamba")
-
-        def scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, _: None, bias: Tensor) -> Tensor:
-            return vmamba.selective_scan_fn(u, delta, A, B.contiguous(), C.contiguous(), D, bias, True, True, "oflex")
-
-        found["vmamba"] = functools.partial(four_copies, scan, stack=vmamba.cross_scan_fn, merge=vmamba.cross_merge_fn)
-    return found
+    """VMamba's is its extension, with the Triton cross-scan of its file vmamba.py or csm_triton.py."""
+    found = {name: functools.partial(four_copies, scan) for name, scan in scans(device).items()}
+    files = [name for name in ("csm_triton", "vmamba") if _installed(name)]
+    if device.type == "cuda" and files and _installed("selective_scan_cuda_oflex"):
+        cross = importlib.import_module(files[0])
+        found["vmamba"] = functools.partial(four_copies, _Oflex.apply, stack=cross.cross_scan_fn, merge=cross.cross_merge_fn)
+    return dict(found)

@@ -1,0 +1,67 @@
+"""The 1D Mamba block, with mamba_ssm's arguments and parameter names."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scanfuse.compat.scans import selective_scan_fn
+from scanfuse.nn import shell
+from scanfuse.ops.checks import check
+
+
+class Mamba(nn.Module):
+    """Maps (batch, L, d_model) to the same. It has no cache for generating step by step."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: float = 2,
+        dt_rank: int | str = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init: str = "random",
+        dt_scale: float = 1.0,
+        dt_init_floor: float = 1e-4,
+        conv_bias: bool = True,
+        bias: bool = False,
+        use_fast_path: bool = True,
+        layer_idx: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        inner, factory = int(expand * d_model), {"device": device, "dtype": dtype}
+        rank: Any = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
+        self.d_model, self.d_inner, self.d_state, self.dt_rank = d_model, inner, d_state, rank
+        self.d_conv, self.expand, self.layer_idx, self.use_fast_path = d_conv, expand, layer_idx, use_fast_path
+        self.A_log = shell.exempt_from_decay(shell.initial_log_rates(inner, d_state, device))
+        self.D = shell.exempt_from_decay(torch.ones(inner, device=device))
+        self.in_proj = nn.Linear(d_model, 2 * inner, bias, **factory)
+        self.conv1d = nn.Conv1d(inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **factory)
+        self.activation, self.act = "silu", nn.SiLU()
+        self.x_proj = nn.Linear(inner, rank + 2 * d_state, False, **factory)
+        self.dt_proj: Any = nn.Linear(rank, inner, **factory)
+        with torch.no_grad():
+            self.dt_proj.weight.copy_(shell.initial_step_weight((inner, rank), dt_init, dt_scale, device=device))
+            self.dt_proj.bias.copy_(shell.initial_step_bias((inner,), dt_min, dt_max, dt_init_floor, device))
+        self.dt_proj.bias._no_reinit = True  # which Mamba's training scripts look for
+        self.out_proj = nn.Linear(inner, d_model, bias, **factory)
+
+    def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
+        if inference_params is not None:
+            raise NotImplementedError("scanfuse's Mamba takes whole sequences: inference_params must be None")
+        check("hidden_states", hidden_states, ("batch", "L", self.d_model))
+        x, z = self.in_proj(hidden_states).mT.chunk(2, 1)
+        # As a 2D convolution, which keeps the channels last.
+        taps, padding = self.conv1d.weight[:, :, None], (0, self.d_conv - 1)
+        x = F.conv2d(x[:, :, None], taps, self.conv1d.bias, padding=padding, groups=self.d_inner)
+        u = self.act(x[:, :, 0, : z.shape[2]].mT)
+        r, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], 2)
+        delta, A = F.linear(r, self.dt_proj.weight), shell.rates(self.A_log)
+        y = selective_scan_fn(u.mT, delta.mT, A, B.mT, C.mT, self.D, z, self.dt_proj.bias, True)
+        return self.out_proj(y.mT)

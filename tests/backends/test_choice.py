@@ -1,0 +1,55 @@
+import dataclasses
+import threading
+import warnings
+
+import pytest
+import torch
+
+import scanfuse as sf
+from scanfuse import backends
+
+X, WEIGHT = torch.ones(1, 2, 3, 3), torch.eye(4)
+
+
+def test_the_cpu_kernels_are_the_default():
+    assert backends.choose("scan", X) == "cpu"
+    assert backends.choose("scan", X.double()) == "reference"
+
+
+@pytest.mark.parametrize(
+    ("x", "backend", "reason"),
+    [(X.double(), "cpu", "float64 runs only on the reference"), (X, "triton", "takes cuda tensors|not installed")],
+)
+def test_a_named_back_end_runs_or_says_why_not(x, backend, reason):
+    with pytest.raises(RuntimeError, match=reason):
+        sf.fourier_unit(x, WEIGHT, backend=backend)
+    with sf.use_backend(backend), pytest.raises(RuntimeError, match=reason):
+        sf.fourier_unit(x, WEIGHT)
+
+
+def test_use_backend_leaves_ops_without_such_a_kernel_alone():
+    with sf.use_backend("cuda"):
+        assert backends.choose("window", X) == "cpu"
+    with pytest.raises(RuntimeError, match="no kernel for window"):
+        backends.choose("window", X, "cuda")
+
+
+def test_use_backend_holds_for_one_thread_and_one_block():
+    seen = []
+    with sf.use_backend("reference"):
+        thread = threading.Thread(target=lambda: seen.append(backends.choose("scan", X)))
+        thread.start()
+        thread.join()
+        seen.append(backends.choose("scan", X))
+    assert [*seen, backends.choose("scan", X)] == ["cpu", "reference", "cpu"]
+
+
+def test_without_kernels_it_warns_once(monkeypatch):
+    absent = dataclasses.replace(backends.BACKENDS["cpu"], missing="no compiler")
+    monkeypatch.setitem(backends.BACKENDS, "cpu", absent)
+    monkeypatch.setattr(backends, "_warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [sf.fourier_unit(X, WEIGHT) for _ in range(2)]
+    assert ["no compiler" in str(warning.message) for warning in caught] == [True]
+    torch.testing.assert_close(results[0], X)

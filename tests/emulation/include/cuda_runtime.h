@@ -1,0 +1,69 @@
+// Stands in for the CUDA runtime, so that the real kernels and launchers run on a CPU.
+//
+// Blocks run one after another, with a std::thread per CUDA thread and a std::barrier for
+// __syncthreads, so the sanitizers see real races and overruns.
+#pragma once
+
+#include <vector_types.h>
+
+#include <algorithm>
+#include <barrier>
+#include <cmath>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#undef __shared__
+#undef __launch_bounds__
+#undef __grid_constant__
+#undef __forceinline__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __forceinline__ inline
+#define SF_DYNAMIC_SHARED(name) float* const name = emulation::dynamic_shared
+
+namespace emulation {
+
+// A launch on this stream has its size checked, and is not run.
+constexpr std::uintptr_t kDryStream = 1;
+inline thread_local std::barrier<>* barrier;
+inline thread_local float* dynamic_shared;
+
+}  // namespace emulation
+
+inline thread_local dim3 threadIdx, blockIdx, gridDim;
+inline void __syncthreads() { emulation::barrier->arrive_and_wait(); }
+using std::min;
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorInvalidDevice, cudaErrorNoKernelImageForDevice };
+using cudaStream_t = struct Stream_*;
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  std::size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaSetDevice(int index) { return index == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+inline const char* cudaGetErrorString(cudaError_t error) { return error == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid configuration argument"; }
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ...) <= 4096);
+  const unsigned blocks = config->gridDim.x, threads = config->blockDim.x;
+  // Of the 48 KiB that any GPU gives a block, 16 are left for static shared memory.
+  if (blocks == 0 || threads == 0 || threads > 1024 || config->dynamicSmemBytes > 32 << 10) return cudaErrorInvalidConfiguration;
+  if (reinterpret_cast<std::uintptr_t>(config->stream) == emulation::kDryStream) return cudaSuccess;
+  std::vector<float> shared(config->dynamicSmemBytes / sizeof(float), NAN);
+  std::barrier<> barrier(threads);
+  std::vector<std::jthread> team;
+  for (unsigned thread = 0; thread < threads; ++thread)
+    team.emplace_back([&, thread] {
+      emulation::barrier = &barrier, emulation::dynamic_shared = shared.data();
+      threadIdx.x = thread, gridDim.x = blocks;
+      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) kernel(arguments...), barrier.arrive_and_wait();
+    });
+  return cudaSuccess;
+}

@@ -1,0 +1,61 @@
+"""Runs the shared op tests on the two GPU back ends without a GPU, each in a process of its own."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.emulation import cuda
+from tests.support import ROOT, run
+
+SHARED = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/ops", "tests/test_golden.py", "tests/test_properties.py"]
+SMOKE = ["-k", "test_matches_float64 or test_any_sizes or test_grouped or test_settings or several_spans or output_widths"]
+needs_toolkit = pytest.mark.skipif(not cuda.is_possible(), reason="needs g++ and the CUDA toolkit")
+
+
+def test_triton_in_its_interpreter():
+    pytest.importorskip("triton")
+    assert " passed" in run(*SHARED, "--only=triton", env={"TRITON_INTERPRET": "1"}).stdout
+
+
+def run_emulated(*selection, sanitizer=None, sources=ROOT / "csrc", check=True):
+    env = {"OMP_NUM_THREADS": "1"} | (sanitizer_environment(sanitizer) if sanitizer else {})
+    module = cuda.build(sanitizer, sources)
+    return run(*SHARED, "-s", "--only=cuda", f"--emulated-cuda={module}", *selection, env=env, check=check)
+
+
+def sanitizer_environment(sanitizer):
+    libraries = ["libtsan.so" if sanitizer == "thread" else "libasan.so", "libstdc++.so"]
+    paths = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in libraries]
+    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1"}
+
+
+@needs_toolkit
+def test_cuda_on_cpu_threads():
+    assert " passed" in run_emulated().stdout
+
+
+@needs_toolkit
+@pytest.mark.matrix
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_cuda_under_a_sanitizer(sanitizer):
+    assert " passed" in run_emulated(*SMOKE if sanitizer == "thread" else [], sanitizer=sanitizer).stdout
+
+
+@needs_toolkit
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("sanitizer", "right", "wrong", "report"),
+    [
+        ("thread", "__syncthreads();\n    float sums[4];", "float sums[4];", "data race"),
+        ("address,undefined", "if (w.real) {", "{", "heap-buffer-overflow"),
+    ],
+    ids=["a removed barrier", "an overrun"],
+)
+def test_the_sanitizers_catch(tmp_path, sanitizer, right, wrong, report):
+    source = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / "cuda" / "scan_backward.cu"
+    assert right in source.read_text()
+    source.write_text(source.read_text().replace(right, wrong))
+    result = run_emulated(*SMOKE, sanitizer=sanitizer, sources=tmp_path / "csrc", check=False)
+    assert result.returncode != 0
+    assert report in result.stderr

@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+import scanfuse as sf
+from scanfuse.reference import cluster as reference
+from scanfuse.tools import calls
+from tests.support import assert_close, assert_matches
+
+ASSIGNMENTS = pytest.mark.parametrize("assignment", ["hard", "soft"])
+
+
+@ASSIGNMENTS
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((1, 6, 9, 11), {"heads": 3, "depth": None}),
+        ((1, 5, 7, 10), {"heads": 1, "fold": 3, "centroids": (1, 2)}),
+        ((1, 5, 2, 9), {"fold": 3, "centroids": (1, 1)}),  # with empty regions
+        ((1, 5, 8, 9), {"centroids": (8, 8), "depth": 9}),
+        ((1, 70, 5, 7), {"heads": 1, "depth": 40, "centroids": (2, 3)}),
+        ((1, 4, 33, 35), {"heads": 1}),  # in more than one part
+        ((1, 5, 9, 8), {"fold": 2, "centroids": (1, 3), "anchors": [[0, 0], [0.5, 0.9], [1, 0.3]]}),
+    ],
+    ids=str,
+)
+def test_settings(variant, assignment, shape, settings):
+    settings = dict(settings, assignment=assignment)
+    anchors = settings.pop("anchors", None)
+    call = calls.clusters(shape, **settings, anchors=anchors and torch.tensor(anchors))
+    assert_matches(variant, call)
+
+
+@pytest.mark.parametrize("alpha", [-2.0, 0.0])
+def test_the_first_largest_score_wins(variant, alpha):
+    x = torch.randn(1, 4, 4, 6, device=variant.device)
+    found = sf.cluster_aggregate(x, alpha, 0.0)[1]
+    expected = sf.cluster_aggregate(x.cpu().double(), alpha, 0.0, backend="reference")[1]
+    assert found.indices.cpu().equal(expected.indices)
+    assert found.scores.shape == (1, 1, 4, 6)
+
+
+def test_a_cluster_without_pixels_is_its_anchor(variant):
+    x = torch.ones(1, 3, 4, 4, device=variant.device, requires_grad=True)
+    centroids, assignment = sf.cluster_aggregate(x, 1.0, 0.0)
+    assert not assignment.indices.any()
+    assert_close(centroids, torch.ones(1, 1, 1, 4, 3))
+    assert torch.autograd.grad(centroids.sum(), x)[0].isfinite().all()
+
+
+def test_an_index_out_of_range_gives_nothing(variant):
+    with torch.device(variant.device):
+        weights = torch.ones(1, 1, 1, 2, 3, requires_grad=True)
+        scores = torch.ones(1, 1, 1, 4, requires_grad=True)
+        y = sf.cluster_diffuse(weights, sf.Assignment(scores, torch.tensor([[[[1, 2, -1, 2**32]]]])))
+    assert y[0, 0, 0].tolist() == [1, 0, 0, 0]
+    assert torch.autograd.grad(y.sum(), scores)[0].flatten().tolist() == [3, 0, 0, 0]
+
+
+def test_soft_scores_sum_to_one(variant):
+    x = torch.randn(1, 4, 5, 6, device=variant.device)
+    scores, indices = sf.cluster_aggregate(x, 30.0, 0.0, heads=2, assignment="soft")[1]
+    assert indices is None
+    assert_close(scores.sum(2), torch.ones(1, 2, 5, 6))
+
+
+@pytest.mark.large
+@pytest.mark.kernels_only
+@pytest.mark.one_per_backend
+def test_sums_over_a_4k_frame(variant):
+    """Rounding may flip a near-tie, so each choice is checked, and the rest compared under it."""
+    x = torch.rand(1, 2160, 3840, 3).add_(torch.linspace(0, 1, 3840)[:, None] ** torch.arange(3))
+    x = x.permute(0, 3, 1, 2)
+    centroids, (scores, indices) = sf.cluster_aggregate(x.to(variant.device), 1.0, 0.0)
+    arguments = x.double(), *torch.tensor([1.0, 0.0]).double(), *[None] * 5, 1, 1, (2, 2), False
+    assert (reference.cluster_aggregate(*arguments)[1] - scores.cpu()).abs().max() < 1e-6
+    assert_close(centroids, reference.cluster_aggregate(*arguments, chosen=indices.cpu())[0], 1e-6)

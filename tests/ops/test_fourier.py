@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import torch
+
+import scanfuse as sf
+from scanfuse.tools import calls
+from tests.support import assert_close, assert_matches, changed
+
+
+@pytest.mark.parametrize("size", [(2, 2), (4, 6), (7, 11), (13, 8), (15, 14), (1, 1511)], ids=str)
+def test_even_odd_and_prime_sizes(variant, size):
+    assert_matches(variant, calls.fourier_unit((1, 3, *size), bias=False))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("size", [(48, 48), (339, 34), (256, 250), (49, 121)], ids=str)
+def test_larger_transforms(variant, size):
+    assert_matches(variant, calls.fourier_unit((1, 3, *size)), gradients=3e-3)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 40), (37, 2)])
+def test_other_output_widths(variant, inputs, outputs):
+    assert_matches(variant, calls.fourier_unit((2, inputs, 4, 5), outputs))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("size", [(48, 48), (17, 23)], ids=str)
+def test_float16_at_any_size(variant, size):
+    call = changed(calls.fourier_unit((1, 4, *size)), torch.Tensor.half)
+    assert_matches(variant, call, outputs=5e-4, gradients=2e-3)
+
+
+@pytest.mark.parametrize("width", [6, 7])
+def test_against_a_full_complex_transform(variant, width):
+    """The real part of a complex inverse needs no rule for a spectrum that is not Hermitian."""
+    x, weight = torch.randn(1, 2, 5, width), torch.randn(4, 4)
+    half = np.fft.fft2(x[0].double().numpy(), norm="ortho")[..., : width // 2 + 1]
+    parts = np.stack([half.real, half.imag], 1).reshape(4, 5, -1)
+    mixed = np.einsum("oi,ihw->ohw", weight.double().numpy(), parts).clip(0)
+    half = mixed[0::2] + 1j * mixed[1::2]
+    half[..., 1 : (width + 1) // 2] *= 2
+    expected = np.fft.ifft2(half, s=(5, width), axes=(1, 2), norm="ortho").real
+    found = sf.fourier_unit(x.to(variant.device), weight[..., None, None].to(variant.device))
+    assert_close(found[0], torch.from_numpy(expected))

@@ -1,0 +1,56 @@
+"""The gated FFN and the internal ops, at widths that take their other paths."""
+
+import sys
+
+import pytest
+import torch
+
+import scanfuse as sf
+from scanfuse.ops import resample
+from scanfuse.tools import calls
+from tests.support import assert_matches, needs
+
+
+@pytest.mark.parametrize("settings", [{"normed": False}, {"outputs": 7}, {"hidden": 1}, {"hidden": 70}], ids=str)
+@pytest.mark.parametrize("channels", [5, 66])
+def test_gated_ffn(variant, channels, settings):
+    assert_matches(variant, needs(variant, calls.gated_ffn((1, channels, 7, 15), **settings)))
+
+
+@pytest.mark.parametrize("draw", [calls.gated_ffn, calls.depthwise_silu])
+def test_in_bands(variant, draw, monkeypatch):
+    call = needs(variant, draw((1, 65, 35, 2), 5))
+    if variant.backend == "triton":
+        sf.backends.kernels("triton")
+        monkeypatch.setattr(sys.modules["scanfuse._triton.window"], "BAND_VALUES", 1)
+    assert_matches(variant, call)
+
+
+def test_rms_norm(variant):
+    assert_matches(variant, needs(variant, calls.channel_norm(centred=False)))
+
+
+def test_a_wide_gate(variant):
+    assert_matches(variant, needs(variant, calls.norm_gate((1, 130, 2, 3), wide=70)))
+
+
+@pytest.mark.parametrize("scale", [0.4, 1, 30, (1.5, 4)], ids=str)
+def test_head_at_any_scale(variant, scale):
+    assert_matches(variant, needs(variant, calls.streamed_head((1, 5, 3, 4), scale)))
+
+
+@pytest.mark.parametrize("budget", [1, 200_000, 1 << 30])
+def test_head_without_a_kernel_under_any_budget(budget, monkeypatch):
+    monkeypatch.setattr(sf.backends, "choose", lambda *_, **__: "reference")
+    assert_matches(sf.tools.check.Variant("cpu"), calls.streamed_head(budget=budget))
+
+
+@pytest.mark.parametrize("size", [(2, 2), (6, 10)], ids=str)
+def test_folded_first_and_last_convolutions(variant, size):
+    def run(x, **weights):
+        first, second, third, fourth = zip(*[iter(weights.values())] * 2, strict=True)
+        return resample.up_then_conv(resample.conv_then_down(x, first, second), third, fourth)
+
+    shapes = (5, 3, 3, 3), (5,), (6, 20, 1, 1), (6,), (16, 6, 1, 1), (16,), (3, 4, 3, 3), (3,)
+    tensors = {"x": torch.randn(2, 3, *size), **{f"w{i}": torch.randn(s) for i, s in enumerate(shapes)}}
+    assert_matches(variant, calls.Call("conv3x3", run, tensors))

@@ -1,0 +1,81 @@
+"""What the tests share."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import scanfuse as sf
+from scanfuse.tools import check
+
+ROOT = Path(__file__).parents[1]
+TINY_SR = {"groups": 1, "blocks": 1, "width": 8, "encoder_blocks": 1, "d_state": 3}
+TINY_SR |= {"head_width": 16, "heads": 2, "hidden_width": 12}
+TINY_C2 = {"widths": (8, 8, 16), "depths": (1, 1, 1), "latent_depth": 1, "refine_depth": 1}
+
+
+def tiny_mambasr(**changes):
+    return sf.models.MambaSR(**TINY_SR | changes)
+
+
+def tiny_c2ssm(**changes):
+    return sf.models.C2SSM(**TINY_C2 | changes)
+
+
+def is_emulated(variant):
+    return variant.backend in ("triton", "cuda") and variant.device == "cpu"
+
+
+def needs(variant, call):
+    if not variant.has(call.family):
+        pytest.skip(f"{variant} has no kernel for {call.family}")
+    return call
+
+
+def changed(call, change):
+    """The call with `change` applied to each floating tensor."""
+    tensors = {n: change(t) if t.is_floating_point() else t for n, t in call.tensors.items()}
+    return dataclasses.replace(call, tensors=tensors)
+
+
+@contextlib.contextmanager
+def poisoned_memory():
+    """New tensors hold NaN, so that what a kernel leaves unwritten shows."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+def assert_matches(variant, call, layout=lambda t: t, outputs=check.OUTPUT_TOLERANCE, gradients=check.GRADIENT_TOLERANCE):
+    """Outputs and every gradient, against the float64 reference."""
+    with poisoned_memory():
+        found = check.results(call, lambda t: layout(t.to(variant.device)))
+    exact = check.exact_results(call)
+    assert {n: t.shape for n, t in found.items()} == {n: t.shape for n, t in exact.items()}
+    errors = check.errors(found, exact)
+    beyond = {n: e for n, e in errors.items() if not e <= (outputs if n.startswith("output") else gradients)}
+    assert not beyond
+    return found
+
+
+def assert_close(value, expected, tolerance=check.OUTPUT_TOLERANCE):
+    assert value.shape == expected.shape
+    assert check.relative_error(value, expected) <= tolerance
+
+
+def run(*arguments, env=None, check=True, **options):
+    """Runs Python in a process of its own."""
+    command = [sys.executable, *map(str, arguments)]
+    options = {"cwd": ROOT, "capture_output": True, "text": True, "timeout": 1800, **options}
+    with mock.patch.dict(os.environ, env or {}):
+        result = subprocess.run(command, **options)
+    assert not (check and result.returncode), result.stdout[-6000:] + result.stderr[-6000:]
+    return result

@@ -1,0 +1,64 @@
+import ast
+import subprocess
+
+from tests.support import ROOT, run
+
+# Each may import its own level and those below.
+LEVELS = [
+    {"version", "files"},
+    {"backends", "reference"},
+    {"ops"},
+    {"nn", "orders", "images", "metrics"},
+    {"models", "compat"},
+    {"checkpoints"},
+    {"tools"},
+    {"training"},
+    {"cli", "__init__"},
+    {"__main__"},
+]
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+
+
+def _imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def _edges():
+    package = ROOT / "pysrc" / "scanfuse"
+    for path in package.rglob("*.py"):
+        owner = path.relative_to(package).parts[0].removesuffix(".py")
+        yield from ((owner, name[1]) for name in _imports(path) if name[0] == "scanfuse")
+
+
+def test_imports_point_one_way():
+    assert {(a, b) for a, b in _edges() if a != b and LEVEL[b] >= LEVEL[a]} == set()
+
+
+def test_layers_and_models_know_no_back_end():
+    assert {a for a, b in _edges() if b == "backends"} <= {"backends", "ops", "tools", "__init__"}
+
+
+def test_triton_kernels_import_nothing_of_the_package():
+    names = {name[0] for path in (ROOT / "triton_kernels").glob("*.py") for name in _imports(path)}
+    assert names <= {"collections", "typing", "torch", "triton"}
+
+
+def test_importing_is_silent_and_light():
+    script = "import sys, torch; before = set(sys.modules); import scanfuse; sys.exit(' '.join(set(sys.modules) - before))"
+    result = run("-W", "error", "-c", script, check=False)
+    loaded = result.stderr.split()
+    assert result.stdout == "" and len(result.stderr.splitlines()) == 1 and "scanfuse" in loaded
+    heavy = "matplotlib", "OpenImageIO", "rich", "typer", "safetensors", "torch._dynamo", "sympy", "mamba_ssm"
+    assert [name for name in loaded if name.startswith(heavy)] == []
+
+
+def test_native_modules_do_not_link_to_torch():
+    import scanfuse._cpu_baseline as module
+
+    for path in type(ROOT)(module.__file__).parent.glob("*.so"):
+        linked = subprocess.check_output(["ldd", path], text=True)
+        assert "libc.so" in linked and not any(name in linked for name in ("torch", "c10", "cudart"))
