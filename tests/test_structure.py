@@ -44,7 +44,7 @@ def test_layers_and_models_know_no_back_end():
 
 def test_triton_kernels_import_nothing_of_the_package():
     names = {name[0] for path in (ROOT / "triton_kernels").glob("*.py") for name in _imports(path)}
-    assert names <= {"collections", "typing", "torch", "triton"}
+    assert names <= {"collections", "functools", "typing", "torch", "triton"}
 
 
 def test_importing_is_silent_and_light():

@@ -17,12 +17,12 @@ PARTS = 1024  # partial sums of the taps' gradients, at most
 
 
 @triton.jit
-def convolve(wide: tl.tuple, pixels: tl.tuple, height: tl.tensor, width: tl.tensor, lanes: tl.tensor, taps: tl.tuple, bias: tl.tuple, c: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """The channels c before `end`, which `wide` holds at `lanes`. The taps are (9, channels)."""
+def _convolve(wide: tl.tuple, pixels: tl.tuple, height: tl.tensor, width: tl.tensor, taps: tl.tuple, bias: tl.tuple, c: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The channels c before `end`. The taps are (9, channels)."""
     total = read_vector(bias, c, end)
     for tap in tl.static_range(9):
         near = shifted(pixels, tap // 3 - 1, tap % 3 - 1, height, width)
-        total += read_pixels(wide, near, lanes, end + lanes - c) * read_row(taps, tap, c, c < end)
+        total += read_pixels(wide, near, c, end) * read_row(taps, tap, c, c < end)
     return total
 
 
@@ -42,9 +42,9 @@ def _activate_kernel(
     TILES: tl.constexpr = (HIDDEN + LANES - 1) // LANES
     pixels = pixel_block(tl.program_id(0) // TILES, height, width, PIXELS)
     c = tl.program_id(0) % TILES * LANES + tl.arange(0, LANES)
-    gate = convolve(wide, pixels, height, width, c, taps, bias, c, HIDDEN)
+    gate = _convolve(wide, pixels, height, width, taps, bias, c, HIDDEN)
     if GATED:
-        value = convolve(wide, pixels, height, width, HIDDEN + c, taps, bias, HIDDEN + c, 2 * HIDDEN)
+        value = _convolve(wide, pixels, height, width, taps, bias, HIDDEN + c, 2 * HIDDEN)
         share = normal_mass(gate)
         slope = 0.3989422804014327 * tl.exp2(gate * gate * (-0.5 * LOG2E))
     else:

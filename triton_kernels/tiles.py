@@ -3,6 +3,8 @@
 A tensor reaches a kernel as the tuple (pointer, *strides), or as None. Offsets are 64-bit.
 """
 
+import collections
+import functools
 from typing import Any
 
 import torch
@@ -47,7 +49,15 @@ def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, **consta
 def _unpacked(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return strided(argument)
-    return type(argument)(*map(_unpacked, argument)) if hasattr(argument, "_fields") else argument
+    if hasattr(argument, "_fields"):
+        return _terminated(argument._fields)(*map(_unpacked, argument), None)
+    return argument
+
+
+@functools.cache
+def _terminated(fields: tuple[str, ...]) -> Any:
+    """Triton 3.6 loses the constants inside a nested tuple, unless a None comes after them."""
+    return collections.namedtuple("Tensors", [*fields, "end"])
 
 
 @triton.jit

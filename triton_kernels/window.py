@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .depthwise import activate, convolve, transpose_convolution
+from .depthwise import activate, transpose_convolution
 from .maps import SIDES, read_pixels, shifted, write_pixels
 from .norm import channel_norm, standardise
 from .tiles import (
@@ -24,6 +24,8 @@ from .tiles import (
     needs_exact_products,
     normal_mass,
     origin,
+    packed,
+    read_row,
     product,
     read_matrix,
     read_vector,
@@ -33,27 +35,32 @@ from .tiles import (
 WIDEST_FUSED = 64
 PATCH_ROWS = tl.constexpr(8)  # with the halo
 PATCH_COLUMNS = tl.constexpr(16)
+MARGIN = tl.constexpr(18)  # pixels of scratch around a patch, so that the taps need no masks
 PROGRAMS = 528
 BAND_VALUES = 1 << 25  # of the wide tensor
 
 
 @triton.jit
-def _expand(scratch: tl.tuple, local: tl.tuple, normed: tl.tensor, on_map: tl.tensor, weights: tl.tuple, e: tl.tensor, end: tl.tensor, C: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
-    """The depthwise convolution's channels e. Its values on the halo are not used."""
+def _expand(staged: tl.tensor, normed: tl.tensor, on_map: tl.tensor, weights: tl.tuple, e: tl.tensor, end: tl.tensor, C: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
+    """The depthwise convolution's channels e. On the halo it is rubbish, which nothing uses."""
     matrix = read_matrix(weights.in_weight, (), e, end, tl.arange(0, normed.shape[1]), C)
     wide = product(normed, tl.trans(matrix), EXACT) + read_vector(weights.in_bias, e, end)
-    lanes = tl.arange(0, 16)
     tl.debug_barrier()
-    write_pixels(scratch, local, lanes, 16, tl.where(on_map[:, None], wide, 0.0))
+    tl.store(staged, tl.where(on_map[:, None], wide, 0.0))
     tl.debug_barrier()
-    return convolve(scratch, local, PATCH_ROWS, PATCH_COLUMNS, lanes, weights.depthwise, weights.depthwise_bias, e, end)
+    total = tl.zeros_like(wide) + read_vector(weights.depthwise_bias, e, end)
+    for row in tl.range(3, loop_unroll_factor=1):  # all nine loads at once would spill
+        for column in tl.static_range(3):
+            near = tl.load(staged + ((row - 1) * PATCH_COLUMNS + column - 1) * 16)
+            total += near * read_row(weights.depthwise, 3 * row + column, e, e < end)
+    return total
 
 
 @triton.jit(do_not_specialize=SIDES)
 def _window_kernel(
     out: tl.tuple,
     x: tl.tuple,
-    scratches: tl.tuple,
+    scratch: tl.tuple,
     weights: tl.tuple,
     norm_weight: tl.tuple,
     norm_bias: tl.tuple,
@@ -70,7 +77,7 @@ def _window_kernel(
 ) -> None:
     p, c, job = tl.arange(0, PATCH_ROWS * PATCH_COLUMNS), tl.arange(0, BLOCK), tl.program_id(0)
     row, column = p // PATCH_COLUMNS, p % PATCH_COLUMNS
-    scratch, local = (origin(scratches, (job,)), 0, PATCH_COLUMNS * 16, 16, 1), (0, row, column, p >= 0)
+    staged = packed(origin(scratch, (job,)), MARGIN + p, 16)
     inside = (row > 0) & (row < PATCH_ROWS - 1) & (column > 0) & (column < PATCH_COLUMNS - 1)
     down, across = tl.cdiv(height, PATCH_ROWS - 2), tl.cdiv(width, PATCH_COLUMNS - 2)
     while job < jobs:
@@ -84,11 +91,11 @@ def _window_kernel(
         total = tl.zeros(normed.shape, tl.float32)
         for first in range(0, HIDDEN, 16):
             e = first + tl.arange(0, 16)
-            gate = _expand(scratch, local, normed, patch[3], weights, e, HIDDEN, C, EXACT)
+            gate = _expand(staged, normed, patch[3], weights, e, HIDDEN, C, EXACT)
             if weights.out_weight is None:
                 write_pixels(out, own, e, HIDDEN, gate * sigmoid(gate))
             else:
-                value = _expand(scratch, local, normed, patch[3], weights, HIDDEN + e, 2 * HIDDEN, C, EXACT)
+                value = _expand(staged, normed, patch[3], weights, HIDDEN + e, 2 * HIDDEN, C, EXACT)
                 matrix = read_matrix(weights.out_weight, (), c, OUTPUTS, e, HIDDEN)
                 total += product(gate * normal_mass(gate) * value, tl.trans(matrix), EXACT)
         if weights.out_weight is not None:
@@ -139,7 +146,7 @@ def window_forward(out: Tensor, x: Tensor, norm: Any, weights: Any, residual: bo
     if widest > WIDEST_FUSED:
         return _banded_forward(out, x, norm, weights, residual)
     jobs = batch * cdiv(height, PATCH_ROWS.value - 2) * cdiv(width, PATCH_COLUMNS.value - 2)
-    scratch = x.new_empty(min(jobs, PROGRAMS), PATCH_ROWS.value * PATCH_COLUMNS.value * 16, dtype=torch.float32)
+    scratch = x.new_empty(min(jobs, PROGRAMS), (PATCH_ROWS.value * PATCH_COLUMNS.value + 2 * MARGIN.value) * 16, dtype=torch.float32)
     tensors = out, x, scratch, _prepared(weights), norm.weight, norm.bias
     sizes = height, width, jobs, channels, len(weights.in_weight) // (1 + gated), out.shape[3]
     constants = dot_side(widest, WIDEST_FUSED), residual, needs_exact_products(x)

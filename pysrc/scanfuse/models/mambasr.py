@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from scanfuse.models.encoders import ENCODERS
 from scanfuse.nn import SS2D, FFTConv
 from scanfuse.nn.parts import Conv3x3, affine, group
-from scanfuse.ops.checks import check, check_choice, check_map, check_pair, check_positive
+from scanfuse.ops.checks import check, check_choice, check_map, check_pair, check_positive, has_values
 from scanfuse.ops.head import MEMORY_BUDGET, head, head_at
 from scanfuse.ops.norm import channel_norm
 from scanfuse.reference.head import Attention, Head
@@ -181,7 +181,7 @@ class MambaSR(nn.Module):
         if scale is not None or not isinstance(size, Tensor):
             size = torch.tensor(output_size(image.shape[2:], scale, size), device=image.device).expand(batch, 2)
         check("size", size, (batch, 2), like=image, dtypes=_INTEGERS)
-        if not torch.compiler.is_compiling() and ((queries < 0) | (queries >= size[:, None])).any():
+        if has_values(queries) and ((queries < 0) | (queries >= size[:, None])).any():
             raise ValueError("queries must be (row, column) pixels inside size, and some are not")
         detail = head_at(self.features(image), queries.long(), size.long(), self.head_weights())
         grid = ((2 * queries + 1).to(detail.dtype) / size[:, None] - 1).flip(-1)[:, None]

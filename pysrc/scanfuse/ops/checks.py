@@ -56,6 +56,11 @@ def check(
     raise ValueError(f"{name} must have shape {wanted}, got {_spell(actual)}")
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Whether a check may read them."""
+    return not torch.compiler.is_compiling() and not tensor.is_meta
+
+
 def check_positive(name: str, count: Any) -> None:
     traced = isinstance(count, Tensor) and torch.jit.is_tracing()  # where sizes are tensors
     if isinstance(count, bool) or not (traced or isinstance(count, int | torch.SymInt)):

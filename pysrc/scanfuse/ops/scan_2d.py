@@ -13,7 +13,7 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels, ScanTensors, Walk
-from scanfuse.ops.checks import check, check_map, check_positive
+from scanfuse.ops.checks import check, check_map, check_positive, has_values
 from scanfuse.ops.layout import new_map, pixel_count, pixels
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import (
@@ -194,7 +194,7 @@ def selective_scan_2d(
     if backend != backends.REFERENCE:
         return _scan_2d(*tensors, orders, needs_grad(*tensors), backend)[0].to(result_dtype(x))
     if orders is not None:
-        if not torch.compiler.is_compiling() and not orders.is_meta:
+        if has_values(orders):
             _check_permutations(orders)
         orders = orders.long()
     return in_full_precision(reference.selective_scan_2d, *tensors, orders).to(result_dtype(x))

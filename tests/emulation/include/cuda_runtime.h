@@ -4,7 +4,7 @@
 // __syncthreads, so the sanitizers see real races and overruns.
 #pragma once
 
-#include <vector_types.h>
+#include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <barrier>
@@ -35,15 +35,6 @@ inline thread_local float* dynamic_shared;
 inline thread_local dim3 threadIdx, blockIdx, gridDim;
 inline void __syncthreads() { emulation::barrier->arrive_and_wait(); }
 using std::min;
-
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorInvalidDevice, cudaErrorNoKernelImageForDevice };
-using cudaStream_t = struct Stream_*;
-
-struct cudaLaunchConfig_t {
-  dim3 gridDim, blockDim;
-  std::size_t dynamicSmemBytes;
-  cudaStream_t stream;
-};
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int index) { return index == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
