@@ -111,21 +111,20 @@ void cluster_match(const View& scores, const View& indices, const View& norms, c
       transpose(lanes, borrow(map, block.pixels, channels, spare), count, channels.count);
       ahead.clear();
       ahead.add(map, scanfuse::block(block.pixels.end(), kBlock, block.region.pixels()), channels);
-      ahead.spread_over(keys);
+      ahead.spread_over(gemm_turns(rows + (norms && key_weight ? keys : 0), channels.count, count));
       probe.load_for(block);
       if (probe_bias) fill_rows(dots, rows, probe_bias[block.b][block.index].as<float>(), probe_bias.stride[2]);
-      gemm(dots, probe, lanes, rows, channels.count, count, probe_bias ? Tile(dots) : Tile{});
+      gemm(dots, probe, lanes, rows, channels.count, count, probe_bias ? Tile(dots) : Tile{}, &ahead);
 
       alignas(64) float values[kBlock], chosen[kBlock];
       const auto emit = [&](const View& plane, const float* from) { block.for_pixels<float>(plane, [&](i64 p, float& out) { out = from[p]; }); };
       for (i64 head = 0; head < heads; ++head) {
         const Tile own = dots.from(head * centroids);
         if (norms) {
-          if (key_weight) gemm(key, key_matrix.from(head * depth), lanes, depth, channels.count, count);
+          if (key_weight) gemm(key, key_matrix.from(head * depth), lanes, depth, channels.count, count, {}, &ahead);
           const Tile f = key_weight ? Tile(key) : lanes.from(head * depth);
           Vec squares[kBlock / kLanes] = {};
           for (i64 i = 0; i < depth; ++i) {
-            ahead.request();
             const float shift = key_bias ? key_shift.data[head * depth + i] : 0.f;
             SF_UNROLL for (int j = 0; j < kBlock / kLanes; ++j) {
               const Vec v = load(f[i] + j * kLanes) + shift;

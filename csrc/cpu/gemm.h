@@ -66,6 +66,12 @@ inline Tile starting_point(Tile out, const View& residual, Range rows, const flo
 }
 
 // out = start + left @ right, over `columns` padded to whole vectors. `start` may be `out`, or null.
-void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start = {});
+void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start = {}, Lookahead* ahead = nullptr);
+
+// About how many requests such a product makes of `ahead`.
+constexpr i64 kDepthPerRequest = 16;
+constexpr i64 gemm_turns(i64 rows, i64 depth, i64 columns) {
+  return rows / 8 * ceil_div(depth, kDepthPerRequest) * ceil_div(columns, kPanel);
+}
 
 }  // namespace scanfuse

@@ -44,8 +44,8 @@ void cluster_gather(const View& sums, const View& totals, const View& x, const V
 void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices, i64 fold);
 
 bool has_fft(i64 height, i64 width);
-void rfft2(const View& spectrum, const View& x);
-void irfft2(const View& out, const View& spectrum);
+void rfft_rows(const View& spectrum, const View& x);
+void irfft_rows(const View& out, const View& spectrum);
 void spectral_mix(const View& out, const View& spectrum, const View& weight, const View& bias, i64 width);
 void spectral_mix_backward(const View& dspectrum, const View& dweight, const View& dbias, const View& spectrum, const View& dout, const View& weight,
                            const View& bias, i64 width);

@@ -27,13 +27,15 @@ void pointwise(const View& out, const View& x, const View& other, const View& ot
   parallel_for(blocks.count, grain_for(kPixels * weight.shape[1] * padded(outputs.count)), [&](i64 begin, i64 end) {
     const Scratch spare(kPixels, std::max(inputs.count, others.count)), scales(kPixels, 1), result(kPixels, outputs.count);
     PackedMatrix own;
+    Lookahead ahead;
     i64 packed_for = -1;
     blocks.visit(begin, end, [&](i64 b, Range pixels) {
       if (per_item && packed_for != b) own = PackedMatrix(weight[packed_for = b]);
       const PackedMatrix& matrix = per_item ? own : shared;
+      blocks.look_past(ahead, b, pixels, {&x, &other, &residual, &out}, gemm_turns(kPixels, weight.shape[1], outputs.count));
       const Destination y(out[b], pixels, result);
       const Tile start = starting_point(y, residual[b], pixels, biases.data);
-      gemm(y, borrow(x[b], pixels, inputs, spare), matrix, pixels.count, inputs.count, outputs.count, start);
+      gemm(y, borrow(x[b], pixels, inputs, spare), matrix, pixels.count, inputs.count, outputs.count, start, &ahead);
       if (other) {
         Tile rows = borrow(other[b], pixels, others, spare);
         if (other_scale) {
@@ -41,7 +43,7 @@ void pointwise(const View& out, const View& x, const View& other, const View& ot
           for_vectors(pixels.count, others.count, [&](i64 p, i64 c) { store(spare[p] + c, load(rows[p] + c) * scales[p][0]); });
           rows = spare;
         }
-        gemm(y, rows, matrix.from(inputs.count), pixels.count, others.count, outputs.count, y);
+        gemm(y, rows, matrix.from(inputs.count), pixels.count, others.count, outputs.count, y, &ahead);
       }
       if (with_relu) for_vectors(pixels.count, outputs.count, [&](i64 p, i64 c) { store(y[p] + c, relu(load(y[p] + c))); });
       y.commit();
@@ -62,9 +64,11 @@ void outer_sum(const View& out, const View& x, const View& y) {
   slots.run([&](i64 slot, i64 begin, i64 end) {
     const Scratch left(kPixels, rows.count), right(kPixels, columns.count);
     LongSum& sum = sums[slot] = LongSum(rows.count, columns.count);
+    Lookahead ahead;
     blocks.visit(begin, end, [&](i64 b, Range pixels) {
+      blocks.look_past(ahead, b, pixels, {&x, &y}, gemm_turns(rows.count, kPixels, columns.count));
       gemm(sum, Left::transposed(borrow(x[b], pixels, rows, left)), borrow(y[b], pixels, columns, right), rows.count,
-           pixels.count, columns.count, sum);
+           pixels.count, columns.count, sum, &ahead);
       sum.count(pixels.count);
     });
   });

@@ -118,18 +118,14 @@ void norm_gate(const View& out, const View& y, const View& x, const Norm& parame
         values = normed;
       }
       norm.apply(normed, values, rows);
-      gemm(z, borrow(x[b], pixels, inputs, spare), to_gate, rows, inputs.count, wide.count, repeated(gate_bias.data));
-      const Range next = block(pixels.end(), kPixels, blocks.pixels);
-      ahead.clear();
-      for (const View* map : {&y, &x, &residual}) ahead.add((*map)[b], next, *map ? all_columns(*map) : Range{});
-      ahead.spread_over(rows * ceil_div(wide.count, kLanes));
+      blocks.look_past(ahead, b, pixels, {&y, &x, &residual, &out}, gemm_turns(rows, inputs.count, wide.count) + gemm_turns(rows, wide.count, outputs.count));
+      gemm(z, borrow(x[b], pixels, inputs, spare), to_gate, rows, inputs.count, wide.count, repeated(gate_bias.data), &ahead);
       for_vectors(rows, wide.count, [&, gate = Tile(z), value = Tile(normed)](i64 p, i64 c) {
-        ahead.request();
         store(gate[p] + c, silu(load(gate[p] + c)) * load(value[p] + c));
       });
       const Destination result(out[b], pixels, spare);
       const Tile start = starting_point(result, residual[b], pixels, out_bias.data);
-      gemm(result, z, to_out, rows, wide.count, outputs.count, start);
+      gemm(result, z, to_out, rows, wide.count, outputs.count, start, &ahead);
       result.commit();
     });
   });

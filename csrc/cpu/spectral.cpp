@@ -1,41 +1,76 @@
 // The Fourier unit's channel mix, ReLU and Hermitian step. Threads take whole columns of the
-// spectrum, as tiles whose rows hold the channels' real parts and then their imaginary parts.
+// spectrum, as tiles whose rows hold the channels' real parts and then their imaginary parts. While
+// a column is in cache it is also transformed, and transformed back.
 #include "../common/spectral.h"
 
+#include <optional>
+
 #include "activations.h"
-#include "gemm.h"
+#include "fft.h"
 #include "kernels.h"
 
 namespace scanfuse {
 namespace {
 
+using ColumnFft = std::optional<Fft>;  // none if the library has made the whole transform
+
+ColumnFft column_fft(i64 height, i64 width) { return has_fft(height, width) ? ColumnFft(height) : std::nullopt; }
+
 class Column : public Scratch {
  public:
-  explicit Column(const View& spectrum)
-      : Scratch(spectrum.shape[1], 2 * padded(spectrum.shape[3])), height(spectrum.shape[1]), spectrum_(spectrum) {}
+  Column(const View& spectrum, const ColumnFft& fft)
+      : Scratch(spectrum.shape[1], 2 * padded(spectrum.shape[3])), height(spectrum.shape[1]), spectrum_(spectrum), fft_(fft),
+        line_(height, Fft::kPitch), spare_(fft ? fft->spare_rows() : 0, Fft::kPitch) {}
 
-  void read_from(i64 b, i64 x) const {
-    for (int part = 0; part < 2; ++part) read(plane(b, x, part), {0, height}, {0, spectrum_.shape[3]}, from(0, part * pitch / 2));
+  // Columns are numbered through the batch.
+  void read_from(i64 column) const {
+    for (i64 c = 0; c < pitch / 2; c += kLanes) {
+      const auto own = [&](int part) { return from(0, part * pitch / 2 + c); };
+      for (int part = 0; part < 2; ++part) read(plane(column, part), {0, height}, block(c, kLanes, spectrum_.shape[3]), fft_ ? line_.from(0, part * kLanes) : own(part));
+      if (!fft_) continue;
+      fft_->run(line_.data, spare_.data);
+      for_points([rows = fft_->rows.data(), line = Tile(line_), re = own(0), im = own(1)](i64 f) { store(re[f], load(line[rows[f]])), store(im[f], load(line[rows[f]] + kLanes)); });
+    }
   }
 
   // Takes the Hermitian step first.
-  void write_to(i64 b, i64 x, i64 width) const {
+  void write_to(i64 column, i64 width) const {
     const Tile values = *this;
-    if (is_own_mirror(x, width))
+    if (is_own_mirror(column % spectrum_.shape[2], width))
       for_vectors(height / 2 + 1, pitch, [&](i64 y, i64 c) {
         float *here = values[y] + c, *there = values[mirror_row(y, height)] + c;
         const Vec first = load(here), second = load(there);
         store(here, hermitian_part(first, second, c >= pitch / 2)), store(there, hermitian_part(second, first, c >= pitch / 2));
       });
-    for (int part = 0; part < 2; ++part) write_all(plane(b, x, part), values.from(0, part * pitch / 2));
+    for (i64 c = 0; c < pitch / 2; c += kLanes) {
+      const auto own = [&](int part) { return from(0, part * pitch / 2 + c); };
+      if (fft_) {
+        for_points([line = Tile(line_), re = own(0), im = own(1)](i64 f) { store(line[f], load(im[f])), store(line[f] + kLanes, load(re[f])); });
+        fft_->run(line_.data, spare_.data);
+      }
+      const Rows rows = fft_ ? Rows::listed(fft_->frequencies.data(), height) : Rows(0, height);
+      for (int part = 0; part < 2; ++part) write(plane(column, part), rows, block(c, kLanes, spectrum_.shape[3]), fft_ ? line_.from(0, (1 - part) * kLanes) : own(part));
+    }
+  }
+
+  void want(Lookahead& ahead, i64 column) const {
+    if (column < spectrum_.shape[0] * spectrum_.shape[2])
+      for (int part = 0; part < 2; ++part) ahead.add(plane(column, part), {0, height});
   }
 
   const i64 height;
 
  private:
-  View plane(i64 b, i64 x, int part) const { return select(select(spectrum_[b], 1, x), 2, part); }
+  View plane(i64 column, int part) const { return select(select(spectrum_[column / spectrum_.shape[2]], 1, column % spectrum_.shape[2]), 2, part); }
+
+  template <class Body>
+  SF_INLINE void for_points(Body body) const {
+    for (i64 f = 0, count = height; f < count; ++f) body(f);
+  }
 
   const View& spectrum_;
+  const ColumnFft& fft_;
+  const Scratch line_, spare_;
 };
 
 // The (2·C) channels of one part, along an axis where the parts alternate.
@@ -65,7 +100,13 @@ struct Mix {
       for (int part = 0; part < 2; ++part) read(of_part(biases, 0, part), {0, 1}, {0, biases.shape[0] / 2}, bias.from(0, part * outputs / 2));
   }
 
-  void apply(Tile out, const Column& x) const { gemm(out, x, forward, x.height, inputs, outputs, repeated(bias.data)); }
+  // Meanwhile it asks for that column of the spectra that are wanted next.
+  void apply(Tile out, const Column& x, Lookahead& ahead, i64 next, std::initializer_list<const Column*> wanted) const {
+    ahead.clear();
+    for (const Column* spectrum : wanted) spectrum->want(ahead, next);
+    ahead.spread_over(gemm_turns(x.height, inputs, outputs));
+    gemm(out, x, forward, x.height, inputs, outputs, repeated(bias.data), &ahead);
+  }
 };
 
 }  // namespace
@@ -73,13 +114,15 @@ struct Mix {
 void spectral_mix(const View& out, const View& spectrum, const View& weight, const View& bias, i64 width) {
   const Mix mix(weight, bias);
   const i64 height = spectrum.shape[1], columns = spectrum.shape[2];
+  const ColumnFft fft = column_fft(height, width);
   parallel_for(spectrum.shape[0] * columns, grain_for(height * mix.inputs * mix.outputs), [&](i64 begin, i64 end) {
-    const Column x(spectrum), y(out);
+    const Column x(spectrum, fft), y(out, fft);
+    Lookahead ahead;
     for (i64 i = begin; i < end; ++i) {
-      x.read_from(i / columns, i % columns);
-      mix.apply(y, x);
+      x.read_from(i);
+      mix.apply(y, x, ahead, i + 1, {&x});
       for_vectors(height, mix.outputs, [tile = Tile(y)](i64 row, i64 c) { store(tile[row] + c, relu(load(tile[row] + c))); });
-      y.write_to(i / columns, i % columns, width);
+      y.write_to(i, width);
     }
   });
 }
@@ -88,16 +131,18 @@ void spectral_mix_backward(const View& dspectrum, const View& dweight, const Vie
                            const View& bias, i64 width) {
   const Mix mix(weight, bias);
   const i64 height = spectrum.shape[1], columns = spectrum.shape[2];
+  const ColumnFft fft = column_fft(height, width);
   const Slots slots(spectrum.shape[0] * columns, grain_for(3 * height * mix.inputs * mix.outputs));
   std::vector<LongSum> sums(slots.slots);  // (inputs, outputs), and a row for the bias
   slots.run([&](i64 slot, i64 begin, i64 end) {
-    const Column x(spectrum), g(dout), dx(dspectrum);
+    const Column x(spectrum, fft), g(dout, fft), dx(dspectrum, fft);
+    Lookahead ahead;
     const Scratch counted(height, mix.outputs);
     LongSum& sum = sums[slot] = LongSum(mix.inputs + 1, mix.outputs);
     for (i64 i = begin; i < end; ++i) {
-      x.read_from(i / columns, i % columns);
-      g.read_from(i / columns, i % columns);
-      mix.apply(counted, x);
+      x.read_from(i);
+      g.read_from(i);
+      mix.apply(counted, x, ahead, i + 1, {&x, &g});
       const float times = is_own_mirror(i % columns, width) ? 1.f : 2.f;
       for_vectors(height, mix.outputs, [&](i64 row, i64 c) {
         const Vec passed = load(counted[row] + c) <= 0.f ? Vec{} : load(g[row] + c);
@@ -107,7 +152,7 @@ void spectral_mix_backward(const View& dspectrum, const View& dweight, const Vie
       gemm(sum, Left::transposed(x), counted, mix.inputs, height, mix.outputs, sum);
       sum.count(height);
       gemm(dx, g, mix.backward, height, mix.outputs, mix.inputs);
-      dx.write_to(i / columns, i % columns, width);
+      dx.write_to(i, width);
     }
   });
   const Tile total = combine(sums);

@@ -240,18 +240,33 @@ View transposed(View matrix) {
   return matrix;
 }
 
+void PixelBlocks::look_past(Lookahead& ahead, i64 b, Range done, std::initializer_list<const View*> maps, i64 turns) const {
+  ahead.clear();
+  for (const View* map : maps) ahead.add((*map)[b], block(done.end(), kPixels, pixels));
+  ahead.spread_over(turns);
+}
+
 void Lookahead::add(const View& matrix, Rows rows, Range columns) {
-  if (!matrix) return;
+  if (!matrix || rows.count <= 0) return;
   const i64 size = size_of(matrix.type);
-  const auto add_run = [&](const char* first, i64 count) {
-    const char* const end = first + count * size;
-    for (first -= reinterpret_cast<std::uintptr_t>(first) % 64; first < end; first += 64) lines_.push_back(first);
+  // Adds `count` runs of `length` elements, the i-th from element start(i).
+  const auto add_runs = [&](const char* data, i64 count, i64 length, auto start) {
+    const std::size_t before = runs_.size();
+    runs_.resize(before + count);
+    for (i64 i = 0; i < count; ++i) {
+      const auto first = reinterpret_cast<std::uintptr_t>(data + start(i) * size);
+      runs_[before + i] = {first / kLine * kLine, first + length * size};
+    }
+    lines_ += count * ceil_div(length * size, kLine);
   };
   for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64) {
+    const i64 length = plane.column_stride ? columns.count : 1;
     if (plane.is_column_major(run))
-      for (i64 c = 0; c < columns.count; ++c) add_run(plane.data + (c * plane.column_stride + run.first) * size, run.count);
+      add_runs(plane.data, columns.count, run.count, [&](i64 c) { return c * plane.column_stride + run.first; });
+    else if (plane.column_stride <= 1 && plane.row_stride == length && !run.list)
+      add_runs(plane.data, 1, run.count * length, [&](i64) { return run.first * length; });
     else if (plane.column_stride <= 1)
-      for (i64 r = 0; r < run.count; ++r) add_run(plane.data + run[r] * plane.row_stride * size, plane.column_stride ? columns.count : 1);
+      add_runs(plane.data, run.count, length, [&](i64 r) { return run[r] * plane.row_stride; });
   });
 }
 

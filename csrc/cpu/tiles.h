@@ -2,6 +2,7 @@
 // themselves see only tiles.
 #pragma once
 
+#include <tuple>
 #include <vector>
 
 #include "runtime.h"
@@ -71,6 +72,8 @@ void transpose(Tile out, Tile tile, i64 rows, i64 columns);
 // Of a (rows, columns) matrix. A (columns) vector stays as it is.
 View transposed(View matrix);
 
+class Lookahead;
+
 constexpr i64 kPixels = 96;  // per block; a multiple of each height of the micro-kernel
 
 // A (batch, H, W, channels) tensor as blocks of pixels.
@@ -79,6 +82,9 @@ struct PixelBlocks {
 
   explicit PixelBlocks(const View& maps)
       : pixels(row_count(maps[0])), per_item(ceil_div(pixels, kPixels)), count(per_item * maps.shape[0]) {}
+
+  // Starts `ahead` on the block after this one, in each of the maps.
+  void look_past(Lookahead& ahead, i64 b, Range done, std::initializer_list<const View*> maps, i64 turns) const;
 
   // Calls body(batch item, pixels) for the blocks [begin, end).
   template <class Body>
@@ -104,23 +110,35 @@ struct Destination : Tile {
   bool direct_;
 };
 
-// Cache lines that will be wanted soon. An arithmetic loop requests a few per turn, so that
-// memory and arithmetic overlap.
+// Memory that will be wanted soon. An arithmetic loop requests a few cache lines per turn, so
+// that memory and arithmetic overlap.
 class Lookahead {
  public:
-  void clear() { lines_.clear(), next_ = 0; }
+  void clear() { runs_.clear(), next_run_ = 0, lines_ = 0, next_ = end_ = 0; }
   void add(const View& matrix, Rows rows, Range columns);
-  void spread_over(i64 turns) { per_turn_ = ceil_div(i64(lines_.size()), std::max<i64>(turns, 1)); }
+  void add(const View& matrix, Rows rows) {
+    if (matrix) add(matrix, rows, all_columns(matrix));
+  }
+  void spread_over(i64 turns) { per_turn_ = ceil_div(lines_, std::max<i64>(turns, 1)); }
 
   SF_INLINE void request() {
-    const i64 end = std::min(next_ + per_turn_, i64(lines_.size()));
-    for (i64 i = next_; i < end; ++i) __builtin_prefetch(lines_[i], 0, 2);
-    next_ = end;
+    std::uintptr_t next = next_;
+    for (i64 i = 0; i < per_turn_; ++i, next += kLine) {
+      if (next >= end_) {
+        if (next_run_ == runs_.size()) break;
+        std::tie(next, end_) = runs_[next_run_++];
+      }
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    }
+    next_ = next;
   }
 
  private:
-  std::vector<const char*> lines_;
-  i64 next_ = 0, per_turn_ = 0;
+  static constexpr std::uintptr_t kLine = 64;
+  std::vector<std::pair<std::uintptr_t, std::uintptr_t>> runs_;
+  std::size_t next_run_ = 0;
+  std::uintptr_t next_ = 0, end_ = 0;
+  i64 lines_ = 0, per_turn_ = 0;
 };
 
 }  // namespace scanfuse

@@ -80,12 +80,12 @@ struct Margins {
 };
 
 // Puts a panel of row y of the wide tensor in the ring. `x` is null for a row beyond the map.
-inline void expand(const Ring& ring, i64 y, i64 column, const Margins& margins, Tile x, const Expansion& e) {
+inline void expand(const Ring& ring, i64 y, i64 column, const Margins& margins, Tile x, const Expansion& e, Lookahead* ahead = nullptr) {
   const Tile row = ring.at(y, column);
   margins.pad(row, !x.data);
   if (x.data)
     gemm(row.from(margins.skipped()), x, e.matrix.from(0, column), margins.inside.count, e.inputs,
-         std::min(kPanel, e.wide - column), repeated(e.vectors[Expansion::kInBias] + column));
+         std::min(kPanel, e.wide - column), repeated(e.vectors[Expansion::kInBias] + column), ahead);
 }
 
 // Calls emit(p, the depthwise convolution at pixel p + 1 of the ring's row y) for one vector of

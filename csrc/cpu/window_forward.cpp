@@ -33,16 +33,16 @@ void window_forward(const View& out, const View& x, const Norm& parameters, cons
         }
         ahead.clear();
         if (newest + 1 < strips.height) ahead.add(x[b][newest + 1], margins.inside, inputs);
-        if (e.gated) ahead.add(out[b][y], columns, outputs);
-        ahead.spread_over(count * ceil_div(e.hidden, kLanes));
+        if (newest < rows.end()) ahead.add(out[b][newest], columns, outputs);
+        ahead.spread_over(gemm_turns(count, e.inputs, e.wide));
 
         const Destination row(out[b][y], columns, result);
         for (i64 panel = 0; panel < e.wide; panel += kPanel) {
-          expand(ring, newest, panel, margins, source, e);
+          expand(ring, newest, panel, margins, source, e, &ahead);
           const i64 size = std::min(kPanel, e.wide - panel);
           for (i64 c = 0; c < (e.gated ? size / 2 : size); c += kLanes) {
             float* const gate = gates.data;
-            depthwise(ring, y, panel + c, count, e, [&](i64 p, Vec v) { ahead.request(), store(gate + p * kLanes, v); });
+            depthwise(ring, y, panel + c, count, e, [=](i64 p, Vec v) { store(gate + p * kLanes, v); });
             if (e.gated) {
               const Tile to = hidden.from(0, panel / 2 + c);
               for (i64 p = 0; p < count; ++p) store(gate + p * kLanes, gelu(load(gate + p * kLanes)));

@@ -94,6 +94,7 @@ void conv3x3(const View& out, const View& x, const View& weight, const View& bia
   parallel_for(patches, grain_for(36 * inputs.count * padded(outputs.count)), [&](i64 begin, i64 end) {
     // Product i reads plane i + 1 and overwrites plane i. The odd length spreads them over the cache.
     const Scratch planes(37, kBatch * pitch + kLanes), staged(6 * (4 * kBatch + 2), pitch);
+    Lookahead ahead;
     const auto plane = [&](int i) { return Tile{planes[i], pitch}; };
     const auto staged_row = [&](int i) { return staged.from(i * (4 * kBatch + 2)); };
     for (i64 first = begin; first < end; first += kBatch) {
@@ -121,7 +122,15 @@ void conv3x3(const View& out, const View& x, const View& weight, const View& bia
         });
       });
 
-      for (int i = 0; i < 36; ++i) gemm(plane(i), plane(i + 1), weights.from(i * inputs.count), batch.count, inputs.count, outputs.count);
+      ahead.clear();
+      const auto want = [&](const View& map, Range patches, i64 first_row, i64 end_row) {
+        for_runs(patches, [&](i64 item, i64 top, Range columns, i64) {
+          for (i64 y = top + first_row; y < std::min(top + end_row, height); ++y) ahead.add(map[item][y], block(columns.first, columns.count, width));
+        });
+      };
+      want(residual, batch, 0, 4), want(out, batch, 0, 4), want(x, block(batch.end(), kBatch, end), 1, 5);
+      ahead.spread_over(36 * gemm_turns(batch.count, inputs.count, outputs.count));
+      for (int i = 0; i < 36; ++i) gemm(plane(i), plane(i + 1), weights.from(i * inputs.count), batch.count, inputs.count, outputs.count, {}, &ahead);
 
       for_runs(batch, [&](i64 item, i64 top, Range columns, i64 done) {
         for_vectors(columns.count / 4, outputs.count, [&, stride = planes.pitch, rows = staged_row(0)](i64 patch, i64 c) {

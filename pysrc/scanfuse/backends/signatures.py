@@ -148,12 +148,12 @@ class Kernels(Protocol):
     # Spectra are float32, (batch, H, W // 2 + 1, C, 2).
 
     def has_fft(self, height: int, width: int, /) -> bool:
-        """Whether the next two kernels exist, and beat PyTorch's at this size."""
+        """Whether the next two kernels exist, and beat PyTorch's at this size. The spectra are
+        then transformed only along the rows, and the two mixes do the columns themselves."""
 
-    def rfft2(self, spectrum: Tensor, x: Tensor, /) -> None: ...
+    def rfft_rows(self, spectrum: Tensor, x: Tensor, /) -> None: ...
 
-    def irfft2(self, out: Tensor, spectrum: Tensor, /) -> None:
-        """Overwrites the spectrum."""
+    def irfft_rows(self, out: Tensor, spectrum: Tensor, /) -> None: ...
 
     def spectral_mix(
         self, out: Tensor, spectrum: Tensor, weight: Tensor, bias: Tensor | None, width: int, /

@@ -14,6 +14,7 @@ from scanfuse.ops import resample
 from scanfuse.ops.checks import check_choice, check_map, check_positive
 from scanfuse.ops.conv import pointwise
 from scanfuse.ops.norm import channel_norm
+from scanfuse.ops.recycling import recycling
 from scanfuse.reference.norm import RMS_EPS
 
 MULTIPLE = 8
@@ -164,6 +165,10 @@ class C2SSM(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         check_map("image", image, 3)
+        with recycling():
+            return self._restore(image)
+
+    def _restore(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
         x, padding = image, (0, -width % MULTIPLE, 0, -height % MULTIPLE)
         if torch.compiler.is_compiling() or any(padding):

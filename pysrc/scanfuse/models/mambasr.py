@@ -13,6 +13,7 @@ from scanfuse.nn.parts import Conv3x3, affine, group
 from scanfuse.ops.checks import check, check_choice, check_map, check_pair, check_positive, has_values
 from scanfuse.ops.head import MEMORY_BUDGET, head, head_at
 from scanfuse.ops.norm import channel_norm
+from scanfuse.ops.recycling import recycling
 from scanfuse.reference.head import Attention, Head
 
 # In the published checkpoints, but never used by the published code.
@@ -144,9 +145,10 @@ class MambaSR(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def features(self, image: Tensor) -> Tensor:
-        x = self.encoder(2 * image - 1)
-        for layer in self.layers:
-            x = layer(x)
+        with recycling():
+            x = self.encoder(2 * image - 1)
+            for layer in self.layers:
+                x = layer(x)
         return x
 
     def head_weights(self) -> Head:

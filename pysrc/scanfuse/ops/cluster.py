@@ -60,7 +60,7 @@ def _fused_aggregate(x: Tensor, alpha: Tensor, beta: Tensor, *arguments: Any) ->
     x, alpha, beta = x.contiguous(memory_format=torch.channels_last), alpha.flatten(), beta.flatten()
     count, sizes = grid[0] * grid[1], regions.sizes(x, fold)
     if anchors is None:
-        means = regions.pooled_means(x, fold, grid)[:, :, None]
+        means = regions.pooled_means(x, fold, grid, backend)[:, :, None]
     else:
         means = regions.sampled_means(x, fold, anchors)[:, :, None]
 

@@ -10,6 +10,7 @@ from scanfuse.ops.checks import check, check_map
 from scanfuse.ops.conv import conv3x3, pointwise
 from scanfuse.ops.fourier import fourier_unit
 from scanfuse.ops.precision import in_full_precision
+from scanfuse.ops.regions import row_means
 from scanfuse.reference import fourier as reference
 
 
@@ -41,7 +42,7 @@ def _fused(x: Tensor, weights: list[Any], backend: str) -> Tensor:
     first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     s = conv3x3(x, first, first_bias, relu=True, prefer=backend)
     s = conv3x3(s, second, second_bias, residual=x, prefer=backend)
-    means = s.mean(2, keepdim=True, dtype=torch.float32)
+    means = row_means(s, 1, 1, backend).movedim(3, 1)
     u = pointwise(x, conv1, relu=True, prefer=backend)
     u = fourier_unit(u, unit, backend=backend).add_(u)
     matrices = in_full_precision(_fold, means, eca, conv2, conv3)

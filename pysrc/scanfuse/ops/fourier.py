@@ -14,6 +14,8 @@ from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import given, gradients_like, register, register_gradient, spread
 from scanfuse.reference import fourier as reference
 
+CACHED_VALUES = 1 << 20  # a CPU takes a batch in parts whose spectra stay in its cache
+
 
 class _Transforms:
     """The back end's own transforms at the size of x where it has them, or else PyTorch's."""
@@ -39,12 +41,12 @@ class _Transforms:
         if not self.own:
             return torch.view_as_real(torch.fft.rfft2(x.float(), norm="ortho")).movedim(1, 3)
         spectrum = self._new_spectrum(x.shape[1])
-        self.kernels.rfft2(spectrum, pixels(x))
+        self.kernels.rfft_rows(spectrum, pixels(x))
         return spectrum
 
     def inverse(self, out: Tensor, spectrum: Tensor) -> None:
         if self.own:
-            self.kernels.irfft2(pixels(out), spectrum)
+            self.kernels.irfft_rows(pixels(out), spectrum)
         else:
             planes = torch.view_as_complex(spectrum.movedim(3, 1))
             out.copy_(torch.fft.irfft2(planes, s=out.shape[2:], norm="ortho"))
@@ -75,12 +77,15 @@ _INPUTS = "Tensor x, Tensor weight, Tensor? bias"
 def _fourier_unit(x: Tensor, weight: Tensor, bias: Any, kernels: Kernels, launch: bool) -> Tensor:
     y = new_map(x, _check(x, weight, bias))
     if launch and x.shape[0] > 0:
-        transforms = _Transforms(x, kernels)
-        spectrum = transforms.forward(x)
-        mixed = transforms.successor(spectrum, y.shape[1])
-        kernels.spectral_mix(mixed, spectrum, weight, bias, x.shape[3])
-        del spectrum
-        transforms.inverse(y, mixed)
+        items = max(1, CACHED_VALUES // math.prod(x.shape[1:])) if x.is_cpu else len(x)
+        parts = zip(x.split(items), y.split(items), strict=True) if items < len(x) else [(x, y)]
+        for source, target in parts:
+            transforms = _Transforms(source, kernels)
+            spectrum = transforms.forward(source)
+            mixed = transforms.successor(spectrum, y.shape[1])
+            kernels.spectral_mix(mixed, spectrum, weight, bias, x.shape[3])
+            del spectrum
+            transforms.inverse(target, mixed)
     return y
 
 

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scanfuse.ops.recycling import recycled_storage
+
 
 def new_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised channels-last map with the batch and size of `like`."""
-    return torch.empty(
-        (like.shape[0], channels, like.shape[2], like.shape[3]),
-        dtype=dtype or like.dtype,
-        device=like.device,
-        memory_format=torch.channels_last,
-    )
+    (batch, _, height, width), dtype = like.shape, dtype or like.dtype
+    shape, row = (batch, channels, height, width), width * channels
+    storage = recycled_storage(like, batch * height * row * dtype.itemsize)
+    if storage is not None:
+        return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, (height * row, 1, row, channels))
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
 
 
 def pixels(x: Any) -> Any:

@@ -3,11 +3,16 @@
 Matrix products repeat bit for bit on every device, forward and backward, where indexing would not.
 """
 
+import itertools
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scanfuse.ops.checks import check_map, check_positive
 from scanfuse.ops.layout import pixels
+from scanfuse.ops.registry import register, register_gradient
 
 
 def _edges(size: int, fold: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -43,12 +48,41 @@ def by_pixel(values: Tensor, planes: Tensor, fold: int) -> Tensor:
     return _bins(planes, -2, fold).T @ values.unflatten(-1, (fold, fold)) @ _bins(planes, -1, fold)
 
 
-def pooled_means(x: Tensor, fold: int, grid: tuple[int, int]) -> Tensor:
+def _shares(x: Tensor, axis: int, fold: int, cells: int) -> Tensor:
+    bins = _bins(x, axis, fold, cells).float()
+    return bins / bins.sum(1, keepdim=True).clamp(min=1)
+
+
+@register("cluster", "(Tensor x, int fold, int cells, str backend) -> Tensor", lambda *_: 0)
+def row_means(x: Tensor, fold: int, cells: int, _: Any, launch: bool) -> Tensor:
+    """(batch, fold·cells, W, C) in float32: the mean of the rows in each bin of each region."""
+    check_map("x", x)
+    check_positive("fold", fold)
+    check_positive("cells", cells)
+    batch, channels, height, width = x.shape
+    means = x.new_empty(batch, fold * cells, width, channels, dtype=torch.float32)
+    for region, cell in itertools.product(range(fold), range(cells)) if launch else ():
+        top, length = region * height // fold, (region + 1) * height // fold - region * height // fold
+        rows = pixels(x)[:, top + cell * length // cells : top - (-(cell + 1) * length // cells)]
+        torch.div(rows.sum(1, dtype=torch.float32), max(1, rows.shape[1]), out=means[:, region * cells + cell])
+    return means
+
+
+def _row_means_gradient(inputs: Any, _: Any, dmeans: Tensor) -> list[Tensor]:
+    x, fold, cells, _ = inputs
+    if fold * cells == 1:
+        return [(dmeans / x.shape[2]).movedim(3, 1).expand_as(x)]
+    spread = _shares(x, 2, fold, cells).T.expand(x.shape[0], -1, -1) @ dmeans.flatten(2)
+    return [spread.unflatten(2, dmeans.shape[2:]).movedim(3, 1)]
+
+
+register_gradient(row_means, _row_means_gradient)
+
+
+def pooled_means(x: Tensor, fold: int, grid: tuple[int, int], backend: str) -> Tensor:
     """(batch, fold², K, C): each region's adaptive average pool."""
-    rows, columns = (_bins(x, 2 + i, fold, grid[i]) for i in range(2))
-    rows, columns = (bins / bins.sum(1, keepdim=True).clamp(min=1) for bins in (rows, columns))
-    strips = torch.bmm(rows.expand(x.shape[0], -1, -1), pixels(x).flatten(2))
-    means = columns @ strips.unflatten(2, (x.shape[3], x.shape[1]))
+    columns = _shares(x, 3, fold, grid[1])
+    means = columns @ row_means(x, fold, grid[0], backend)
     means = means.unflatten(2, (fold, grid[1])).unflatten(1, (fold, grid[0]))
     return means.transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
