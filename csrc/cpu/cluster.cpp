@@ -14,25 +14,40 @@ namespace {
 constexpr i64 kBlock = 64;     // pixels
 constexpr i64 kShare = 4096;   // pixels of a region that a thread takes at once
 
+template <class T>
+SF_INLINE void move(T* to, i64 to_step, const T* from, i64 from_step, i64 count) {
+  if (to_step == 1 && from_step == 1) std::copy_n(from, count, to);
+  else for (i64 i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+}
+
 // A block of pixels of one region of one batch item.
 struct Block {
   i64 b, index;
   Region region;
   Range pixels;
+  i64 y0 = pixels.first / region.width, x0 = pixels.first % region.width;
 
   View of(const View& maps) const {
     return narrow(narrow(maps[b], 0, {region.top, region.height}), 1, {region.left, region.width});
   }
 
-  // Calls body(p, pixel p's element) in an (H, W) plane of T.
+  // Calls body(p, pixel p's element, the step to the next, count) for each row of an (H, W) plane.
   template <class T, class Body>
-  SF_INLINE void for_pixels(const View& plane, Body body) const {
-    i64 y = pixels.first / region.width, x = pixels.first % region.width;
-    for (i64 p = 0; p < pixels.count; ++y, x = 0) {
-      T* element = plane.as<T>() + (region.top + y) * plane.stride[0] + (region.left + x) * plane.stride[1];
-      const i64 end = std::min(pixels.count, p + region.width - x), step = plane.stride[1];
-      for (; p < end; ++p, element += step) body(p, *element);
+  SF_INLINE void for_runs(const View& plane, Body body) const {
+    for (i64 p = 0, y = y0, x = x0, count; p < pixels.count; p += count, ++y, x = 0) {
+      count = std::min(pixels.count - p, region.width - x);
+      body(p, plane.as<T>() + (region.top + y) * plane.stride[0] + (region.left + x) * plane.stride[1], plane.stride[1], count);
     }
+  }
+
+  template <class T>
+  void get(T* values, const View& plane) const {
+    for_runs<T>(plane, [&](i64 p, const T* element, i64 step, i64 count) { move(values + p, 1, element, step, count); });
+  }
+
+  template <class T>
+  void put(const View& plane, const T* values) const {
+    for_runs<T>(plane, [&](i64 p, T* element, i64 step, i64 count) { move(element, step, values + p, 1, count); });
   }
 };
 
@@ -77,12 +92,13 @@ class RegionMatrix : public Scratch {
 // An index that is no centroid's gives its pixel no score.
 void read_scores(Tile dense, const Block& block, const View& scores, const View& indices, i64 rows) {
   const i64 planes = scores.shape[1], centroids = rows / planes;
-  alignas(64) float values[kBlock] = {}, chosen[kBlock] = {};
+  alignas(64) float values[kBlock] = {};
+  IntVec chosen[kBlock / kLanes] = {};
   for (i64 plane = 0; plane < planes; ++plane) {
-    block.for_pixels<float>(scores[block.b][plane], [&](i64 p, float score) { values[p] = score; });
-    if (indices) block.for_pixels<std::int32_t>(indices[block.b][plane], [&](i64 p, std::int32_t k) { chosen[p] = float(k); });
+    block.get(values, scores[block.b][plane]);
+    if (indices) block.get(reinterpret_cast<std::int32_t*>(chosen), indices[block.b][plane]);
     for_vectors(centroids, kBlock, [&](i64 k, i64 p) {
-      store(dense[plane * centroids + k] + p, load(chosen + p) == float(k) ? load(values + p) : Vec{});
+      store(dense[plane * centroids + k] + p, chosen[p / kLanes] == int(k) ? load(values + p) : Vec{});
     });
   }
 }
@@ -116,8 +132,9 @@ void cluster_match(const View& scores, const View& indices, const View& norms, c
       if (probe_bias) fill_rows(dots, rows, probe_bias[block.b][block.index].as<float>(), probe_bias.stride[2]);
       gemm(dots, probe, lanes, rows, channels.count, count, probe_bias ? Tile(dots) : Tile{}, &ahead);
 
-      alignas(64) float values[kBlock], chosen[kBlock];
-      const auto emit = [&](const View& plane, const float* from) { block.for_pixels<float>(plane, [&](i64 p, float& out) { out = from[p]; }); };
+      alignas(64) float values[kBlock];
+      IntVec winners[kBlock / kLanes];
+      auto* const chosen = reinterpret_cast<std::int32_t*>(winners);
       for (i64 head = 0; head < heads; ++head) {
         const Tile own = dots.from(head * centroids);
         if (norms) {
@@ -133,27 +150,29 @@ void cluster_match(const View& scores, const View& indices, const View& norms, c
           }
           for (i64 p = 0; p < count; p += kLanes) store(values + p, max(splat(kNormFloor), sqrt(squares[p / kLanes])));
           for_vectors(centroids, count, [&](i64 k, i64 p) { store(own[k] + p, load(own[k] + p) / load(values + p)); });
-          emit(norms[block.b][head], values);
+          block.put(norms[block.b][head], values);
         }
         if (!indices) {
-          for (i64 k = 0; k < centroids; ++k) emit(scores[block.b][head * centroids + k], own[k]);
+          for (i64 k = 0; k < centroids; ++k) block.put(scores[block.b][head * centroids + k], own[k]);
           continue;
         }
         if (signs) {
           const float sign = signs.as<float>()[block.index * signs.stride[0]];
           for (i64 p = 0; p < count; p += kLanes) {
-            Vec best = load(own[0] + p), index{};
+            Vec best = load(own[0] + p);
+            IntVec index{};
             for (i64 k = 1; k < centroids; ++k) {
               const IntVec wins = load(own[k] + p) * sign > best * sign;
-              best = wins ? load(own[k] + p) : best, index = wins ? splat(float(k)) : index;
+              best = wins ? load(own[k] + p) : best, index = wins ? IntVec{} + int(k) : index;
             }
-            store(values + p, best), store(chosen + p, index);
+            store(values + p, best), winners[p / kLanes] = index;
           }
-          block.for_pixels<std::int32_t>(indices[block.b][head], [&](i64 p, std::int32_t& k) { k = std::int32_t(chosen[p]); });
+          block.put(indices[block.b][head], chosen);
         } else {
-          block.for_pixels<std::int32_t>(indices[block.b][head], [&](i64 p, std::int32_t k) { values[p] = k >= 0 && k < centroids ? own[k][p] : 0.f; });
+          block.get(chosen, indices[block.b][head]);
+          for (i64 p = 0; p < count; ++p) values[p] = chosen[p] >= 0 && chosen[p] < centroids ? own[chosen[p]][p] : 0.f;
         }
-        emit(scores[block.b][head], values);
+        block.put(scores[block.b][head], values);
       }
     };
     for (i64 share = begin; share < end; ++share) shares.visit(share, match);

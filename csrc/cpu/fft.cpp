@@ -94,6 +94,14 @@ std::vector<i64> radices(i64 length) {
 
 i64 Fft::largest_factor(i64 length) { return length > 1 ? radices(length).back() : 1; }
 
+std::shared_ptr<const Fft> Fft::of_length(i64 length) {
+  thread_local std::shared_ptr<const Fft> recent[4];
+  auto* found = std::find_if(recent, recent + 3, [&](const auto& fft) { return fft && fft->length == length; });
+  if (!*found || (*found)->length != length) *found = std::make_shared<Fft>(length);
+  std::rotate(recent, found, found + 1);
+  return recent[0];
+}
+
 Fft::Fft(i64 length) : length(length), frequencies(length), rows(length) {
   std::vector<float> cosine(length), sine(length);
   for (i64 i = 0; i < length; ++i) cosine[i] = float(std::cos(2 * M_PI * i / length)), sine[i] = float(std::sin(2 * M_PI * i / length));

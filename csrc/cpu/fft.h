@@ -16,6 +16,9 @@ class Fft {
 
   explicit Fft(i64 length);
 
+  // Each thread keeps its last few, as making one takes as long as running it many times.
+  static std::shared_ptr<const Fft> of_length(i64 length);
+
   static i64 largest_factor(i64 length);
 
   // The rows of kPitch that `run` needs as `spare`.

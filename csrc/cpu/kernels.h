@@ -11,10 +11,12 @@ namespace scanfuse {
 void copy(const View& out, const View& x);
 void matmul(const View& out, const View& x, const View& weight, bool add);
 void outer_sum(const View& out, const View& x, const View& y);
+void pixel_sum(const View& out, const View& x);
 
 void pointwise(const View& out, const View& x, const View& other, const View& other_scale, const View& weight,
                const View& bias, const View& residual, bool relu);
 void conv3x3(const View& out, const View& x, const View& weight, const View& bias, const View& residual, bool relu);
+void conv3x3_backward(const View& dweight, const View& x, const View& dy);
 
 struct Norm {
   View weight, bias;  // None for no norm at all
@@ -37,6 +39,10 @@ void window_forward(const View& out, const View& x, const Norm& norm, const Wind
 void window_backward(const View& dx, const WindowWeights& grads, const View& x, const WindowWeights& weights, const View& dy);
 
 void modulator_pools(const View& pools, const View& gate, const View& x, const View& weight);
+void modulator_pools_backward(const View& dx, const View& dweight, const View& x, const View& weight, const View& pools, const View& dpools, const View& dlogits);
+
+void soft_scores(const View& gates, const View& shares, const View& dots, const View& factors, const View& shift);
+void soft_scores_backward(const View& ddots, const View& dfactors, const View& dshift, const View& dots, const View& factors, const View& gates, const View& shares, const View& dgates, const View& dshares);
 
 void cluster_match(const View& scores, const View& indices, const View& norms, const View& x, const View& probes,
                    const View& probe_bias, const View& key_weight, const View& key_bias, const View& signs, i64 fold);

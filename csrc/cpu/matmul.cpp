@@ -59,16 +59,47 @@ void matmul(const View& out, const View& x, const View& weight, bool add) {
 void outer_sum(const View& out, const View& x, const View& y) {
   const PixelBlocks blocks(x);
   const Range rows = all_columns(x), columns = all_columns(y);
-  const Slots slots(blocks.count, grain_for(kPixels * rows.count * columns.count));
-  std::vector<LongSum> sums(slots.slots);
-  slots.run([&](i64 slot, i64 begin, i64 end) {
+  const i64 grain = grain_for(kPixels * rows.count * padded(columns.count));
+  const auto sum_over = [&](i64 begin, i64 end) {
     const Scratch left(kPixels, rows.count), right(kPixels, columns.count);
-    LongSum& sum = sums[slot] = LongSum(rows.count, columns.count);
+    LongSum sum(rows.count, columns.count);
     Lookahead ahead;
     blocks.visit(begin, end, [&](i64 b, Range pixels) {
       blocks.look_past(ahead, b, pixels, {&x, &y}, gemm_turns(rows.count, kPixels, columns.count));
       gemm(sum, Left::transposed(borrow(x[b], pixels, rows, left)), borrow(y[b], pixels, columns, right), rows.count,
            pixels.count, columns.count, sum, &ahead);
+      sum.count(pixels.count);
+    });
+    return sum;
+  };
+  const i64 results = out.rank == 3 ? out.shape[0] : 1, each = blocks.count / results;
+  if (results >= 2 * thread_count())
+    return parallel_for(results, ceil_div(grain, each), [&](i64 begin, i64 end) {
+      for (i64 i = begin; i < end; ++i) write_all(out[i], sum_over(i * each, (i + 1) * each).total());
+    });
+  const Slots slots(each, grain);
+  std::vector<LongSum> sums(slots.slots);
+  for (i64 i = 0; i < results; ++i) {
+    slots.run([&](i64 slot, i64 begin, i64 end) { sums[slot] = sum_over(i * each + begin, i * each + end); });
+    write_all(out.rank == 3 ? out[i] : out, combine(sums));
+  }
+}
+
+void pixel_sum(const View& out, const View& x) {
+  const PixelBlocks blocks(x);
+  const Range channels = all_columns(x);
+  const Slots slots(blocks.count, grain_for(4 * kPixels * padded(channels.count)));
+  std::vector<LongSum> sums(slots.slots);
+  slots.run([&](i64 slot, i64 begin, i64 end) {
+    const Scratch spare(kPixels, channels.count);
+    LongSum& sum = sums[slot] = LongSum(1, channels.count);
+    blocks.visit(begin, end, [&](i64 b, Range pixels) {
+      const Tile values = borrow(x[b], pixels, channels, spare);
+      for (i64 c = 0; c < channels.count; c += kLanes) {
+        Vec total{};
+        for (i64 p = 0; p < pixels.count; ++p) total += load(values[p] + c);
+        add_to(sum.data + c, total);
+      }
       sum.count(pixels.count);
     });
   });

@@ -3,8 +3,6 @@
 // a column is in cache it is also transformed, and transformed back.
 #include "../common/spectral.h"
 
-#include <optional>
-
 #include "activations.h"
 #include "fft.h"
 #include "kernels.h"
@@ -12,9 +10,9 @@
 namespace scanfuse {
 namespace {
 
-using ColumnFft = std::optional<Fft>;  // none if the library has made the whole transform
+using ColumnFft = std::shared_ptr<const Fft>;  // none if the library has made the whole transform
 
-ColumnFft column_fft(i64 height, i64 width) { return has_fft(height, width) ? ColumnFft(height) : std::nullopt; }
+ColumnFft column_fft(i64 height, i64 width) { return has_fft(height, width) ? Fft::of_length(height) : nullptr; }
 
 class Column : public Scratch {
  public:
@@ -80,24 +78,21 @@ View of_part(View view, int axis, int part) {
   return view;
 }
 
-// Calls body(one of the four blocks of a (2·outputs, 2·inputs) weight, its row, its column).
-template <class Body>
-void for_blocks(const View& weight, Body body) {
-  for (int i = 0; i < 2; ++i)
-    for (int j = 0; j < 2; ++j) body(of_part(of_part(weight, 0, i), 1, j), i * padded(weight.shape[0] / 2), j * padded(weight.shape[1] / 2));
-}
+// Where input i, whose parts alternate, lies in a tile of `count` inputs.
+i64 place_of(i64 i, i64 count) { return i % 2 * (count / 2) + i / 2; }
 
 struct Mix {
   const i64 outputs, inputs;  // with both parts, each padded
-  Scratch backward, forward, bias;
+  Scratch forward, bias;
 
   Mix(const View& weight, const View& biases)
-      : outputs(2 * padded(weight.shape[0] / 2)), inputs(2 * padded(weight.shape[1] / 2)), backward(Scratch::zeros(outputs, inputs)),
-        forward(inputs, outputs), bias(Scratch::zeros(1, outputs)) {
-    for_blocks(weight, [&](const View& block, i64 row, i64 column) { read(block, all_rows(block), all_columns(block), backward.from(row, column)); });
-    transpose(forward, backward, outputs, inputs);
-    if (biases)
-      for (int part = 0; part < 2; ++part) read(of_part(biases, 0, part), {0, 1}, {0, biases.shape[0] / 2}, bias.from(0, part * outputs / 2));
+      : outputs(2 * padded(weight.shape[0] / 2)), inputs(2 * padded(weight.shape[1] / 2)), forward(Scratch::zeros(inputs, outputs)), bias(Scratch::zeros(1, outputs)) {
+    const Scratch alternating(weight.shape[1], outputs);
+    for (int part = 0; part < 2; ++part) {
+      read(transposed(of_part(weight, 0, part)), {0, weight.shape[1]}, {0, weight.shape[0] / 2}, alternating.from(0, part * outputs / 2));
+      if (biases) read(of_part(biases, 0, part), {0, 1}, {0, biases.shape[0] / 2}, bias.from(0, part * outputs / 2));
+    }
+    for (i64 i = 0; i < weight.shape[1]; ++i) std::copy_n(alternating[i], outputs, forward[place_of(i, inputs)]);
   }
 
   // Meanwhile it asks for that column of the spectra that are wanted next.
@@ -132,6 +127,8 @@ void spectral_mix_backward(const View& dspectrum, const View& dweight, const Vie
   const Mix mix(weight, bias);
   const i64 height = spectrum.shape[1], columns = spectrum.shape[2];
   const ColumnFft fft = column_fft(height, width);
+  const Scratch backward(mix.outputs, mix.inputs);
+  transpose(backward, mix.forward, mix.inputs, mix.outputs);
   const Slots slots(spectrum.shape[0] * columns, grain_for(3 * height * mix.inputs * mix.outputs));
   std::vector<LongSum> sums(slots.slots);  // (inputs, outputs), and a row for the bias
   slots.run([&](i64 slot, i64 begin, i64 end) {
@@ -151,14 +148,17 @@ void spectral_mix_backward(const View& dspectrum, const View& dweight, const Vie
       });
       gemm(sum, Left::transposed(x), counted, mix.inputs, height, mix.outputs, sum);
       sum.count(height);
-      gemm(dx, g, mix.backward, height, mix.outputs, mix.inputs);
+      gemm(dx, g, backward, height, mix.outputs, mix.inputs);
       dx.write_to(i, width);
     }
   });
   const Tile total = combine(sums);
-  for_blocks(dweight, [&](const View& block, i64 row, i64 column) { write_all(transposed(block), total.from(column, row)); });
-  if (dbias)
-    for (int part = 0; part < 2; ++part) write_all(of_part(dbias, 0, part), total.from(mix.inputs, part * mix.outputs / 2));
+  const Scratch alternating(weight.shape[1], mix.outputs);
+  for (i64 i = 0; i < weight.shape[1]; ++i) std::copy_n(total[place_of(i, mix.inputs)], mix.outputs, alternating[i]);
+  for (int part = 0; part < 2; ++part) {
+    write_all(transposed(of_part(dweight, 0, part)), alternating.from(0, part * mix.outputs / 2));
+    if (dbias) write_all(of_part(dbias, 0, part), total.from(mix.inputs, part * mix.outputs / 2));
+  }
 }
 
 }  // namespace scanfuse

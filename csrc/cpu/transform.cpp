@@ -46,7 +46,8 @@ void rfft_rows(const View& spectrum, const View& x) {
   advise_huge_pages(spectrum);
   const i64 height = x.shape[1], width = x.shape[2], kept = width / 2 + 1;
   const float scale = float(0.5 / std::sqrt(double(height) * width));
-  const Fft fft(width);
+  const auto plan = Fft::of_length(width);
+  const Fft& fft = *plan;
   for_pairs(fft, x, spectrum, [&](Workspace& work, i64 b, Range rows, Range channels) {
     const Tile line = work.line, halves = work.halves;
     for (int i = 0; i < 2; ++i) read(x[b][rows.first + i % rows.count], {0, width}, channels, line.from(0, i * kLanes));
@@ -66,7 +67,8 @@ void irfft_rows(const View& out, const View& spectrum) {
   advise_huge_pages(out);
   const i64 height = out.shape[1], width = out.shape[2], kept = width / 2 + 1;
   const float scale = float(1 / std::sqrt(double(height) * width));
-  const Fft fft(width);
+  const auto plan = Fft::of_length(width);
+  const Fft& fft = *plan;
   for_pairs(fft, out, spectrum, [&](Workspace& work, i64 b, Range rows, Range channels) {
     const Tile line = work.line, halves = work.halves;
     for (int i = 0; i < 4; ++i) read(select(spectrum[b][rows.first + i / 2 % rows.count], 2, i % 2), {0, kept}, channels, halves.from(0, i * kLanes));

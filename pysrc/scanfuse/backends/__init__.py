@@ -38,7 +38,7 @@ class Backend:
             return f"it has no kernel for {op}"
         if self.missing:
             return self.missing
-        if x.device.type != self.device:
+        if ("cpu" if x.is_cpu else x.device.type) != self.device:
             return f"it takes {self.device} tensors, and this one is on {x.device}"
         if x.dtype == torch.float64:
             return "float64 runs only on the reference"
@@ -67,7 +67,7 @@ BACKENDS = {
             "cpu",
             "scanfuse.backends.cpu",
             "cpu",
-            CORE | GPU_SHELL | {"pointwise", "conv3x3", "modulator", "head"},
+            CORE | GPU_SHELL | {"pointwise", "conv3x3", "modulator", "soft_scores", "head"},
             None if cpu.BUILT else "scanfuse was installed without a C++ compiler",
         ),
         Backend(

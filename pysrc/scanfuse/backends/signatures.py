@@ -77,7 +77,11 @@ class Kernels(Protocol):
         """Sets a map to `x @ weight`, or adds that to it."""
 
     def outer_sum(self, out: Tensor, x: Tensor, y: Tensor, /) -> None:
-        """`out[i, j] = Σ x[..., i] · y[..., j]` over the pixels of two maps."""
+        """`out[i, j] = Σ x[..., i] · y[..., j]` over the pixels of two maps. On the CPU `out` may
+        have a batch axis too."""
+
+    def pixel_sum(self, out: Tensor, x: Tensor, /) -> None:
+        """Over all the pixels of all the batch."""
 
     def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool, /) -> int:
         """How many float32 values the forward pass keeps for the backward. Sizes may be symbolic."""
@@ -237,6 +241,18 @@ class Kernels(Protocol):
         /,
     ) -> None:
         """The weight is contiguous."""
+
+    def conv3x3_backward(self, dweight: Tensor, x: Tensor, dy: Tensor, /) -> None:
+        """dweight is (outputs, inputs·9)."""
+
+    def soft_scores(self, gates: Tensor, shares: Tensor, dots: Tensor, factors: Tensor, shift: Tensor, /) -> None:
+        """All are float32, (batch, heads, K, pixels); the factors have 1 for K, and shift is (1,)."""
+
+    def soft_scores_backward(self, ddots: Tensor, dfactors: Tensor, dshift: Tensor, /, *forward: Tensor) -> None:
+        """After the dots, factors, gates and shares, and the last two's gradients. dshift is per pixel."""
+
+    def modulator_pools_backward(self, dx: Tensor, dweight: Tensor, x: Tensor, weight: Tensor, pools: Tensor, dpools: Tensor, dlogits: Tensor, /) -> None:
+        """dlogits is the gate's gradient before its sigmoid."""
 
     def modulator_pools(self, pools: Tensor, gate: Tensor, x: Tensor, weight: Tensor, /) -> None:
         """The gate is (batch, H, W) and the weight (2·7, 7)."""

@@ -50,10 +50,15 @@ def check(
         raise ValueError(f"{name} must be on {like.device}, like the input, got {tensor.device}")
     actual = tensor.shape
     for shape in shapes:
-        if _fits(actual, shape):
+        if actual == shape or _fits(actual, shape):
             return
     wanted = " or ".join([_spell(shape) for shape in shapes])
     raise ValueError(f"{name} must have shape {wanted}, got {_spell(actual)}")
+
+
+def are_tensors(main: Any, *others: Any) -> bool:
+    """Whether the arguments can reach a registered op, which checks all else itself."""
+    return isinstance(main, Tensor) and all([t is None or isinstance(t, Tensor) for t in others])  # noqa: C419
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -62,6 +67,8 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def check_positive(name: str, count: Any) -> None:
+    if type(count) is int and count > 0:
+        return
     traced = isinstance(count, Tensor) and torch.jit.is_tracing()  # where sizes are tensors
     if isinstance(count, bool) or not (traced or isinstance(count, int | torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {type(count).__name__}")
@@ -84,7 +91,8 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def check_map(name: str, x: Any, channels: int | str = "channels") -> None:
     """A (batch, channels, H, W) tensor in which only the batch may be empty."""
     check(name, x, ("batch", channels, "H", "W"))
-    if x.shape[1] == 0 or x.shape[2] == 0 or x.shape[3] == 0:
+    _, depth, height, width = x.shape
+    if depth == 0 or height == 0 or width == 0:
         raise ValueError(f"{name} must have at least one channel and pixel, got {_spell(x.shape)}")
 
 

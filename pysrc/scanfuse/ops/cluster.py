@@ -23,8 +23,9 @@ from scanfuse.ops.checks import (
     check_pair,
     check_positive,
 )
-from scanfuse.ops.cluster_products import cluster_gather, cluster_match, cluster_spread
+from scanfuse.ops.cluster_products import cluster_dots, cluster_gather, cluster_match, cluster_spread
 from scanfuse.ops.precision import in_full_precision
+from scanfuse.ops.soft_scores import soft_scores
 from scanfuse.reference import cluster as reference
 from scanfuse.reference.conv import conv1x1
 
@@ -50,45 +51,67 @@ def _head_matrices(weight: Tensor | None, x: Tensor, heads: int) -> Tensor:
 
 
 def _project(points: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
-    """(batch, regions, 1 or heads, K, C) to (batch, regions, heads, K, d)."""
-    projected = points @ matrices.mT
-    return projected if bias is None else projected + bias.view(matrices.shape[0], 1, -1)
+    """(heads, batch, regions, K, C) to (heads, batch, regions, K, d)."""
+    rows = points.flatten(1, 3).expand(len(matrices), -1, -1)
+    if bias is None:
+        return torch.bmm(rows, matrices.mT).unflatten(1, points.shape[1:4])
+    return torch.baddbmm(bias.view(len(matrices), 1, -1), rows, matrices.mT).unflatten(1, points.shape[1:4])
+
+
+def _for_kernels(probes: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """(heads, batch, regions, K, C or 1) to (batch, regions, heads·K, C), and the same without C."""
+    return probes.movedim(0, 2).flatten(2, 3), None if bias is None else bias.movedim(0, 2).flatten(2)
+
+
+def _gather(x: Tensor, scores: Tensor, indices: Any, heads: int, count: int, *settings: Any) -> tuple[Tensor, Tensor]:
+    """(heads, batch, regions, count, C or 1)"""
+    sums, totals = cluster_gather(x, scores, indices, heads * count, *settings)
+    return sums.unflatten(2, (heads, count)).movedim(2, 0), totals.unflatten(2, (heads, count, 1)).movedim(2, 0)
+
+
+def _soft(x: Tensor, alpha: Tensor, beta: Tensor, probes: Tensor, bias: Any, key: Any, fold: int, backend: str) -> tuple[Tensor, Tensor]:
+    """A cosine's sum over a region is one product with the sum of x / |key|. Its quotient then
+    folds into the probes."""
+    heads, count = probes.shape[0], probes.shape[3]
+    any_probe = _for_kernels(probes[:, :, :, :1].detach(), None)
+    inverse = cluster_match(x, *any_probe, *key, None, heads, fold, backend)[2].reciprocal()
+    units, weights = _gather(x, inverse, None, heads, 1, fold, backend)
+    total = (probes * units).sum(4, keepdim=True) + (0 if bias is None else bias * weights)
+    floor = reference.MEAN_COSINE_FLOOR * regions.sizes(x, fold).clamp(min=1)[:, None, None]
+    scale = alpha[:, None, None] / torch.where(total >= 0, total.maximum(floor), total.minimum(-floor))
+    dots = cluster_dots(x, *_for_kernels(probes * scale, None if bias is None else bias * scale), None, fold, backend)
+    gates, shares = soft_scores(dots.flatten(2).unflatten(1, (heads, count)), inverse.flatten(2)[:, :, None], beta, backend)
+    return gates.view_as(dots), shares.unflatten(3, x.shape[2:])
 
 
 def _fused_aggregate(x: Tensor, alpha: Tensor, beta: Tensor, *arguments: Any) -> Any:
     key, key_bias, value, value_bias, anchors, heads, fold, grid, soft, backend = arguments
     x, alpha, beta = x.contiguous(memory_format=torch.channels_last), alpha.flatten(), beta.flatten()
-    count, sizes = grid[0] * grid[1], regions.sizes(x, fold)
+    cramped = torch.compiler.is_compiling() or x.shape[2] < fold * grid[0] or x.shape[3] < fold * grid[1]
     if anchors is None:
-        means = regions.pooled_means(x, fold, grid, backend)[:, :, None]
+        means = regions.pooled_means(x, fold, grid[0], grid[1], backend)[None]
     else:
-        means = regions.sampled_means(x, fold, anchors)[:, :, None]
+        means = regions.sampled_means(x, fold, anchors)[None]
 
     keys = _head_matrices(key, x, heads)
     directions = F.normalize(_project(means, keys, key_bias), dim=-1, eps=reference.NORM_FLOOR)
-    probes = directions @ keys
-    bias = None if key_bias is None else (directions * key_bias.view(heads, 1, -1)).sum(-1, keepdim=True)
-    may_coincide = torch.compiler.is_compiling() or anchors is not None or any(x.shape[2 + i] < fold * grid[i] for i in range(2))
-    if may_coincide and not soft:  # a matrix product may round equal rows apart, and break their tie
-        twins = regions.first_twins(x, fold, grid, anchors)[:, None]
-        probes, bias = twins @ probes, None if bias is None else twins @ bias
-    probes, bias = probes.flatten(2, 3), None if bias is None else bias.flatten(2)
-    signs = None if soft else alpha.detach().sign()
-    cosines, indices, _ = cluster_match(x, probes, bias, key, key_bias, signs, heads, fold, backend)
-
+    probes = _project(directions, keys.mT, None)
+    bias = None if key_bias is None else _project(directions, key_bias.view(heads, 1, -1), None)
     if soft:
-        total = regions.totals(cosines, fold)
-        floor = reference.MEAN_COSINE_FLOOR * sizes.clamp(min=1)
-        alpha = alpha / torch.where(total >= 0, total.maximum(floor), total.minimum(-floor))
-        indices = None
-    logits = torch.addcmul(beta, regions.by_pixel(alpha, cosines, fold), cosines)
-    gates = torch.sigmoid(logits)
-    sums, totals = cluster_gather(x, gates, indices, heads * count, fold, backend)
+        (gates, scores), indices = _soft(x, alpha, beta, probes, bias, (key, key_bias), fold, backend), None
+    else:
+        if cramped or anchors is not None:  # a product may round equal rows apart, and break their tie
+            twins = regions.first_twins(x, fold, grid, anchors)
+            probes, bias = twins @ probes, None if bias is None else twins @ bias
+        settings = key, key_bias, alpha.detach().sign(), heads, fold, backend
+        cosines, indices, _ = cluster_match(x, *_for_kernels(probes, bias), *settings)
+        gates = scores = torch.sigmoid(torch.addcmul(beta, regions.by_pixel(alpha, cosines, fold), cosines))
 
-    sums, totals = (t.unflatten(2, (heads, count)) for t in (sums, totals[..., None]))
+    sums, totals = _gather(x, gates, indices, heads, grid[0] * grid[1], fold, backend)
     centroids = _project((means + sums) / (1 + totals), _head_matrices(value, x, heads), value_bias)
-    centroids = (centroids * (sizes > 0)[:, None, None, None]).transpose(1, 2)
-    return centroids, logits.unflatten(1, (heads, count)).softmax(2) if soft else gates, indices
+    if cramped:
+        centroids = centroids * (regions.sizes(x, fold) > 0)[:, None, None]
+    return centroids.transpose(0, 1), scores, indices
 
 
 def _check_projection(name: str, pair: Any, x: Tensor, heads: int) -> tuple[Any, Any]:

@@ -164,19 +164,20 @@ def _match_gradient(inputs: Any, kept: Any, dcosines: Any, _: Any, dnorms: Any) 
     def by_head(planes: Tensor) -> Tensor:
         return planes.unflatten(1, (heads, planes.shape[1] // heads))
 
-    ddots = by_head(torch.zeros_like(cosines) if dcosines is None else dcosines) / norms[:, :, None]
-    dots_inputs = x, probes, bias, None if signs is None else indices, fold, backend
-    dx, *dprobes = _dots_gradient(dots_inputs, None, ddots.flatten(1, 2))
-    dlength = (0 if dnorms is None else dnorms) - (ddots * by_head(cosines)).sum(2)
+    dx, dprobes, dlength = None, [None, None], dnorms
+    if dcosines is not None:
+        ddots = by_head(dcosines) / norms[:, :, None]
+        dots_inputs = x, probes, bias, None if signs is None else indices, fold, backend
+        dx, *dprobes = _dots_gradient(dots_inputs, None, ddots.flatten(1, 2))
+        dlength = (0 if dnorms is None else dnorms) - (ddots * by_head(cosines)).sum(2)
     along = torch.where(norms > NORM_FLOOR, dlength / norms, 0).movedim(1, -1)[..., None]
     key = x if key_weight is None else pointwise(x, key_weight, key_bias, prefer=backend)
     dkey = pixels(key).unflatten(3, (heads, key.shape[1] // heads)) * along
     dkey = dkey.flatten(3).movedim(-1, 1)
     if key_weight is None:
-        return [dx + dkey, *dprobes]
+        return [dkey if dx is None else dx + dkey, *dprobes]
     dx = pointwise(dkey, key_weight.T, residual=dx, prefer=backend)
-    dkey_bias = None if key_bias is None else pixels(dkey).flatten(0, 2).sum(0)
-    return [dx, *dprobes, weight_gradients(dkey, x).sum(0), dkey_bias]
+    return [dx, *dprobes, *weight_gradients(dkey, x, key_weight, key_bias, backend)]
 
 
 register_gradient(cluster_gather, _gather_gradient)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scanfuse import backends
-from scanfuse.ops.checks import check, check_beside, check_map, check_positive
+from scanfuse.ops.checks import check, check_beside, check_choice, check_map, check_positive
 from scanfuse.ops.layout import new_map, pixel_count, pixels
 from scanfuse.ops.precision import like
 from scanfuse.ops.registry import register, register_gradient
@@ -28,13 +28,43 @@ def _before_relu(dy: Tensor, y: Tensor | None) -> Tensor:
     return dy if y is None else torch.ops.aten.threshold_backward(dy, y, 0)
 
 
-def _bias_gradient(dy: Tensor, bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else pixels(dy).float().flatten(0, 2).sum(0)
+def _check_gradient(x: Any, dy: Any) -> None:
+    check_map("x", x)
+    check_map("dy", dy)
+    check_beside("dy", dy, x, "outputs")
 
 
-def weight_gradients(dy: Tensor, x: Tensor) -> Tensor:
-    """(batch, outputs, inputs): each item's gradient of a 1×1 convolution's weight."""
-    return pixels(dy).flatten(1, 2).float().mT @ pixels(x).flatten(1, 2).float()
+@register(
+    "pointwise",
+    "(Tensor dy, Tensor x, bool per_item, int taps, bool biased, str backend) -> (Tensor, Tensor)",
+    lambda dy, x, _, taps, *__: math.prod(dy) * x[1] * taps,
+)
+def _weight_backward(dy: Tensor, x: Tensor, per_item: bool, taps: int, biased: bool, kernels: Any, launch: bool) -> tuple[Tensor, Tensor]:
+    """The float32 gradients of a 1×1 or 3×3 convolution's flattened weight, and of its bias."""
+    _check_gradient(x, dy)
+    check_choice("taps", taps, (1,) if per_item else (1, 9))
+    make = dy.new_empty if x.shape[0] > 0 else dy.new_zeros
+    dweight = make((*x.shape[:per_item], dy.shape[1], x.shape[1] * taps), dtype=torch.float32)
+    dbias = make(dy.shape[1] * biased, dtype=torch.float32)
+    if launch and x.shape[0] > 0:
+        if taps == 1:
+            kernels.outer_sum(dweight, pixels(dy), pixels(x))
+        else:
+            kernels.conv3x3_backward(dweight, pixels(x), pixels(dy))
+        if biased:
+            kernels.pixel_sum(dbias, pixels(dy))
+    return dweight, dbias
+
+
+def weight_gradients(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, prefer: str) -> tuple[Tensor, Tensor | None]:
+    """Of a convolution of x. A weight of three axes is one matrix per item."""
+    backend, taps = backends.choose("pointwise", x, preferred=prefer), math.prod(weight.shape[2:]) if weight.ndim == 4 else 1
+    if backend == backends.REFERENCE:  # where only the clusters' 1×1 convolutions ask
+        rows = pixels(dy).flatten(0, 2).float()
+        dweight, dbias = rows.T @ pixels(x).flatten(0, 2).float(), rows.sum(0)
+    else:
+        dweight, dbias = _weight_backward(dy, x, weight.ndim == 3, taps, bias is not None, backend)
+    return dweight.view(weight.shape), None if bias is None else dbias
 
 
 @register(
@@ -62,15 +92,16 @@ def _pointwise_gradient(inputs: Any, kept: Any, dy: Any) -> list[Tensor | None]:
     x, weight, bias, other, scale, residual, _, backend = inputs
     dy, channels = _before_relu(dy, kept[0]), x.shape[1]
     dx = pointwise(dy, weight[..., :channels].mT, prefer=backend) if x.requires_grad else None
-    dweight, dother, dscale = weight_gradients(dy, x), None, None
+    dweight, dbias = weight_gradients(dy, x, weight[..., :channels], bias, backend)
+    dother = dscale = None
     if other is not None:
         dother = pointwise(dy, weight[..., channels:].mT, prefer=backend)
         if scale is not None:
             dscale = (dother * other).sum(1, keepdim=True)
             dother, other = dother * scale, other * scale
-        dweight = torch.cat([dweight, weight_gradients(dy, other)], 2)
-    dweight = dweight if weight.ndim == 3 else dweight.sum(0)
-    return [dx, dweight, _bias_gradient(dy, bias), dother, dscale, None if residual is None else dy]
+        rest = weight_gradients(dy, other, weight[..., channels:], None, backend)[0]
+        dweight = torch.cat([dweight, rest], -1)
+    return [dx, dweight, dbias, dother, dscale, None if residual is None else dy]
 
 
 def _output_if_relu(inputs: Any, y: Tensor) -> list[Tensor | None]:
@@ -120,12 +151,12 @@ def _conv3x3(*arguments: Any) -> Tensor:
 
 def _conv3x3_gradient(inputs: Any, kept: Any, dy: Any) -> list[Tensor | None]:
     x, weight, bias, residual, _, backend = inputs
-    dy, dx, dweight = _before_relu(dy, kept[0]), None, None
+    dy, dx, dweight, dbias = _before_relu(dy, kept[0]), None, None, None
     if x.requires_grad:
         dx = conv3x3(dy, weight.transpose(0, 1).flip(2, 3), prefer=backend)
-    if weight.requires_grad:
-        dweight = torch.nn.grad.conv2d_weight(x.float(), weight.shape, dy.float(), padding=1)
-    return [dx, dweight, _bias_gradient(dy, bias), None if residual is None else dy]
+    if weight.requires_grad or (bias is not None and bias.requires_grad):
+        dweight, dbias = weight_gradients(dy, x, weight, bias, backend)
+    return [dx, dweight, dbias, None if residual is None else dy]
 
 
 register_gradient(_conv3x3, _conv3x3_gradient, keep=_output_if_relu)

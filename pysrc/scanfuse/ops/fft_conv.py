@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
@@ -10,7 +11,7 @@ from scanfuse.ops.checks import check, check_map
 from scanfuse.ops.conv import conv3x3, pointwise
 from scanfuse.ops.fourier import fourier_unit
 from scanfuse.ops.precision import in_full_precision
-from scanfuse.ops.regions import row_means
+from scanfuse.ops.regions import pooled_means
 from scanfuse.reference import fourier as reference
 
 
@@ -34,7 +35,7 @@ WEIGHT_NAMES = tuple(_shapes(2))
 
 def _fold(means: Tensor, eca: Tensor, conv2: Tensor, conv3: Tensor) -> Tensor:
     spatial, spectral = conv3.flatten(1).chunk(2, dim=1)
-    gated = spatial * reference.channel_attention(means, eca)[:, None]
+    gated = spatial * (F.pad(means, (1, 1)).unfold(2, 3, 1) * eca).sum(3).sigmoid()
     return torch.cat([gated, (spectral @ conv2.flatten(1)).expand(means.shape[0], -1, -1)], 2)
 
 
@@ -42,7 +43,7 @@ def _fused(x: Tensor, weights: list[Any], backend: str) -> Tensor:
     first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     s = conv3x3(x, first, first_bias, relu=True, prefer=backend)
     s = conv3x3(s, second, second_bias, residual=x, prefer=backend)
-    means = row_means(s, 1, 1, backend).movedim(3, 1)
+    means = pooled_means(s, 1, 1, 1, backend)[:, 0]
     u = pointwise(x, conv1, relu=True, prefer=backend)
     u = fourier_unit(u, unit, backend=backend).add_(u)
     matrices = in_full_precision(_fold, means, eca, conv2, conv3)

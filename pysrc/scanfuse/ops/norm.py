@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import GateWeights, Norm
 from scanfuse.ops.checks import check, check_beside, check_map, check_positive
+from scanfuse.ops.conv import pointwise
 from scanfuse.ops.layout import new_map, pixel_count, pixels
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import gradients_like, recomputed, register, register_gradient
@@ -50,9 +52,9 @@ register_gradient(
 )
 
 
-def channel_norm(x: Tensor, weight: Tensor, bias: Tensor, *, centred: bool, eps: float) -> Tensor:
+def channel_norm(x: Tensor, weight: Tensor, bias: Tensor, *, centred: bool, eps: float, prefer: str | None = None) -> Tensor:
     """LayerNorm over the channels of a map if centred, else RMS norm with a bias."""
-    backend = backends.choose("norm", x)
+    backend = backends.choose("norm", x, preferred=prefer)
     if backend == backends.REFERENCE:
         return in_full_precision(reference.channel_norm, x, weight, bias, centred, eps).to(x.dtype)
     return _channel_norm(x, weight, bias, centred, eps, backend)
@@ -88,7 +90,20 @@ def _norm_gate(*arguments: Any) -> Tensor:
     return out
 
 
-register_gradient(_norm_gate, recomputed(reference.norm_gate))
+def _gradient(inputs: Any, kept: Any, dy: Tensor) -> Any:
+    """Runs the steps again as separate ops, and differentiates those."""
+    backend = inputs[-1]
+
+    def steps(y: Tensor, x: Tensor, shift: Any, *rest: Any) -> Tensor:
+        y = y if shift is None else y + shift[:, None, None]
+        normed = channel_norm(y, *rest[:2], centred=True, eps=rest[7], prefer=backend)
+        gated = normed * F.silu(pointwise(x, *rest[2:4], prefer=backend))
+        return pointwise(gated, *rest[4:6], residual=rest[6], prefer=backend)
+
+    return recomputed(steps)(inputs, kept, dy)
+
+
+register_gradient(_norm_gate, _gradient)
 
 
 def norm_gate(

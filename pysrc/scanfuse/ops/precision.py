@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def is_autocast(x: Tensor) -> bool:
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type
     return device != "meta" and torch.is_autocast_enabled(device)
 
 

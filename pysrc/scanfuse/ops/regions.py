@@ -3,6 +3,7 @@
 Matrix products repeat bit for bit on every device, forward and backward, where indexing would not.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -36,11 +37,6 @@ def _bins(x: Tensor, axis: int, fold: int, cells: int = 1) -> Tensor:
     return (inside & (length > 0)).flatten(0, 1).to(x.dtype)
 
 
-def totals(planes: Tensor, fold: int) -> Tensor:
-    """(..., H, W) to (..., fold²)."""
-    return (_bins(planes, -2, fold) @ (planes @ _bins(planes, -1, fold).T)).flatten(-2)
-
-
 def by_pixel(values: Tensor, planes: Tensor, fold: int) -> Tensor:
     """(..., fold² or 1) to a shape that broadcasts to the planes' (..., H, W)."""
     if values.shape[-1] == 1:
@@ -53,38 +49,52 @@ def _shares(x: Tensor, axis: int, fold: int, cells: int) -> Tensor:
     return bins / bins.sum(1, keepdim=True).clamp(min=1)
 
 
-@register("cluster", "(Tensor x, int fold, int cells, str backend) -> Tensor", lambda *_: 0)
-def row_means(x: Tensor, fold: int, cells: int, _: Any, launch: bool) -> Tensor:
-    """(batch, fold·cells, W, C) in float32: the mean of the rows in each bin of each region."""
-    check_map("x", x)
-    check_positive("fold", fold)
-    check_positive("cells", cells)
-    batch, channels, height, width = x.shape
-    means = x.new_empty(batch, fold * cells, width, channels, dtype=torch.float32)
-    for region, cell in itertools.product(range(fold), range(cells)) if launch else ():
-        top, length = region * height // fold, (region + 1) * height // fold - region * height // fold
-        rows = pixels(x)[:, top + cell * length // cells : top - (-(cell + 1) * length // cells)]
-        torch.div(rows.sum(1, dtype=torch.float32), max(1, rows.shape[1]), out=means[:, region * cells + cell])
+@functools.lru_cache(64)
+def _spans(size: int, fold: int, cells: int) -> list[slice]:
+    """The same bins as `_bins`."""
+    edges = [region * size // fold for region in range(fold + 1)]
+    return [
+        slice(start + cell * (end - start) // cells, start - (-(cell + 1) * (end - start) // cells))
+        for start, end in itertools.pairwise(edges)
+        for cell in range(cells)
+    ]
+
+
+def _pool(x: Tensor, axis: int, spans: list[slice]) -> Tensor:
+    means = x.new_empty(len(spans), *x.shape[:axis], *x.shape[axis + 1 :], dtype=torch.float32)
+    for mean, span in zip(means, spans, strict=True):
+        if span.stop > span.start:
+            torch.mean(x.narrow(axis, span.start, span.stop - span.start), axis, dtype=torch.float32, out=mean)
+        else:
+            mean.zero_()
     return means
 
 
-def _row_means_gradient(inputs: Any, _: Any, dmeans: Tensor) -> list[Tensor]:
-    x, fold, cells, _ = inputs
-    if fold * cells == 1:
-        return [(dmeans / x.shape[2]).movedim(3, 1).expand_as(x)]
-    spread = _shares(x, 2, fold, cells).T.expand(x.shape[0], -1, -1) @ dmeans.flatten(2)
-    return [spread.unflatten(2, dmeans.shape[2:]).movedim(3, 1)]
+@register("cluster", "(Tensor x, int fold, int rows, int columns, str backend) -> Tensor", lambda *_: 0)
+def pooled_means(x: Tensor, fold: int, rows: int, columns: int, _: Any, launch: bool) -> Tensor:
+    """(batch, fold², rows·columns, C) in float32: each region's adaptive average pool."""
+    check_map("x", x)
+    for name, count in (("fold", fold), ("rows", rows), ("columns", columns)):
+        check_positive(name, count)
+    batch, channels, height, width = x.shape
+    means = x.new_empty(batch, fold * fold, rows * columns, channels, dtype=torch.float32)
+    if launch:
+        pooled = _pool(_pool(pixels(x), 1, _spans(height, fold, rows)), 2, _spans(width, fold, columns))
+        means.view(batch, fold, fold, rows, columns, channels).permute(2, 4, 1, 3, 0, 5).copy_(pooled.view(fold, columns, fold, rows, batch, channels))
+    return means
 
 
-register_gradient(row_means, _row_means_gradient)
+def _pooled_gradient(inputs: Any, _: Any, dmeans: Tensor) -> list[Tensor]:
+    x, fold, rows, columns, _ = inputs
+    if fold * rows * columns == 1:
+        return [(dmeans / (x.shape[2] * x.shape[3])).movedim(3, 1).expand_as(x)]
+    grid = dmeans.unflatten(2, (rows, columns)).unflatten(1, (fold, fold)).transpose(2, 3)
+    strips = _shares(x, 3, fold, columns).T @ grid.flatten(3, 4).flatten(1, 2)
+    spread = _shares(x, 2, fold, rows).T.expand(x.shape[0], -1, -1) @ strips.flatten(2)
+    return [spread.unflatten(2, strips.shape[2:]).movedim(3, 1)]
 
 
-def pooled_means(x: Tensor, fold: int, grid: tuple[int, int], backend: str) -> Tensor:
-    """(batch, fold², K, C): each region's adaptive average pool."""
-    columns = _shares(x, 3, fold, grid[1])
-    means = columns @ row_means(x, fold, grid[0], backend)
-    means = means.unflatten(2, (fold, grid[1])).unflatten(1, (fold, grid[0]))
-    return means.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+register_gradient(pooled_means, _pooled_gradient)
 
 
 def _windows(size: int, fold: int, fractions: Tensor) -> tuple[Tensor, Tensor]:

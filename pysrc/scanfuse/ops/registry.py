@@ -131,6 +131,11 @@ def gradients_like(tensors: Sequence[Tensor | None], zeroed: bool = False) -> li
     return [None if t is None else make(t) for t in tensors]
 
 
+def or_zeros(grads: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """An output that nothing used gets None for its gradient."""
+    return [torch.zeros_like(y) if dy is None else dy for dy, y in zip(grads, outputs, strict=True)]
+
+
 def given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """A schema cannot return None, so a backward op returns only the gradients that exist…"""
     return [t for t in tensors if t is not None]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels, ScanTensors, Walk
-from scanfuse.ops.checks import check, check_positive
+from scanfuse.ops.checks import are_tensors, check, check_positive
 from scanfuse.ops.precision import in_full_precision, is_autocast
 from scanfuse.ops.registry import (
     given,
@@ -64,7 +64,7 @@ def _common_groups(B: Tensor, C: Tensor) -> int:
 
 
 def _by_group(tensor: Any, axis: int, groups: int) -> Any:
-    return None if tensor is None else tensor.unflatten(axis, (groups, -1))
+    return None if tensor is None else torch.unflatten(tensor, axis, (groups, -1))
 
 
 def _sequence(tensor: Any, groups: int) -> Any:
@@ -186,10 +186,12 @@ def _regroup(matrix: Tensor, groups: int) -> Tensor:
 
 def scan_as(dtype: torch.dtype | None, tensors: Sequence[Any], softplus: bool, backend: str | None = None) -> tuple[Tensor, Tensor]:
     """`selective_scan`'s result in a dtype of the caller's choice, and its last state."""
-    _check(*tensors)
     u, delta, A, B, C, *rest = tensors
+    if not are_tensors(*tensors) or B is None or C is None or B.shape != C.shape:
+        _check(*tensors)
     backend, dtype = backends.choose("scan", u, backend), dtype or result_dtype(u)
     if backend == backends.REFERENCE:
+        _check(*tensors)
         y, last = in_full_precision(reference.selective_scan, *tensors, softplus)
         return y.to(dtype), last
     if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):

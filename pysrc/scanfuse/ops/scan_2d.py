@@ -13,7 +13,7 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels, ScanTensors, Walk
-from scanfuse.ops.checks import check, check_map, check_positive, has_values
+from scanfuse.ops.checks import are_tensors, check, check_map, check_positive, has_values
 from scanfuse.ops.layout import new_map, pixel_count, pixels
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import (
@@ -90,7 +90,7 @@ def _kernel_view(x: Tensor, projected: Tensor, parameters: Sequence[Any]) -> Sca
     states = A.shape[1]
     by_direction = pixels(projected).view(x.shape[0], -1, directions, rank + 2 * states)
     r, B, C = by_direction.transpose(1, 2).split_with_sizes([rank, states, states], 3)
-    A, D = (None if t is None else t.unflatten(0, (directions, channels)) for t in (A, D))
+    A, D = A.view(directions, channels, states), None if D is None else D.view(directions, channels)
     return ScanTensors(_sequence(x), r, dt_proj, dt_bias, A, B, C, D=D)
 
 
@@ -189,10 +189,13 @@ def selective_scan_2d(
         (batch, D, H, W), in x's dtype, or in float32 under autocast.
     """
     tensors = x, x_proj_weight, dt_proj_weight, dt_bias, A, D
-    _check(*tensors, orders)
+    if not are_tensors(*tensors, orders):
+        _check(*tensors, orders)
     backend = backends.choose("scan", x, backend)
     if backend != backends.REFERENCE:
-        return _scan_2d(*tensors, orders, needs_grad(*tensors), backend)[0].to(result_dtype(x))
+        y = _scan_2d(*tensors, orders, needs_grad(*tensors), backend)[0]
+        return y if x.dtype == y.dtype else y.to(result_dtype(x))
+    _check(*tensors, orders)
     if orders is not None:
         if has_values(orders):
             _check_permutations(orders)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import scanfuse.nn
 from scanfuse import backends, orders
 from scanfuse.models import C2SSM, MambaSR
+from scanfuse.models.mambasr import output_size
 from scanfuse.ops.scan_2d import selective_scan_2d
 from scanfuse.tools import calls
 from scanfuse.tools.bench import peers
@@ -141,7 +142,7 @@ def mambasr(scale: float = 4, queries: bool = False, **config: Any) -> Callable[
     def draw(shape: Shape) -> Call:
         tensors, (batch, _, height, width) = {"image": torch.rand(shape)}, shape
         if queries:
-            tensors["queries"] = (torch.rand(batch, height * width, 2) * torch.tensor([height, width]) * scale).long()
+            tensors["queries"] = (torch.rand(batch, height * width, 2) * torch.tensor(output_size(shape[2:], scale))).long()
         return Call("", _Applied(MambaSR(**config), lambda m, **given: m(scale=scale, **given)), tensors)
 
     return draw
