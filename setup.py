@@ -49,7 +49,9 @@ def cpu_extensions() -> list[Extension]:
     sources = sorted(map(str, Path("csrc/cpu").glob("*.cpp")))
     return [
         Extension(
-            f"scanfuse._cpu_{name}", sources, extra_compile_args=[*flags, f"-DSF_MODULE=_cpu_{name}"]
+            f"scanfuse._cpu_{name}",
+            sources,
+            extra_compile_args=[*flags, f"-DSF_MODULE=_cpu_{name}"],
         )
         for name, flags in INSTRUCTION_SETS.items()
     ]

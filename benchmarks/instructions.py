@@ -43,15 +43,29 @@ def triton_counts() -> dict[str, list[float]]:
     launches = offline.compile_launches(mambasr_training_step, "sm_90")
     names = ["summary", "carry", "output", "checkpoint", "carry back", "reverse"]
     sass = [offline.cuobjdump(launch.kernel.asm["cubin"], "-sass") for launch in launches]
-    return {name: per_update(code) for name, code in zip(names, sass, strict=True) if "carry" not in name}
+    return {
+        name: per_update(code)
+        for name, code in zip(names, sass, strict=True)
+        if "carry" not in name
+    }
 
 
 def cuda_counts() -> dict[str, list[float]]:
     """Of the installed module's kernels for the usual case: no gate, and B and C vary in time."""
     sass = offline.cuobjdump(offline.cuda_module().read_bytes(), "-sass", "-arch=sm_90")
     functions = dict(re.findall(r"Function : (\S+)(.*?)\.{10}", sass, re.DOTALL))
-    marks = {"summary": "SweepE0ELb0", "output": "SweepE1ELb0", "checkpoint": "SweepE2ELb0", "reverse": "reverse_kernelILb0ELb0"}
-    return {name: per_update(code) for name, mark in marks.items() for symbol, code in functions.items() if mark in symbol}
+    marks = {
+        "summary": "SweepE0ELb0",
+        "output": "SweepE1ELb0",
+        "checkpoint": "SweepE2ELb0",
+        "reverse": "reverse_kernelILb0ELb0",
+    }
+    return {
+        name: per_update(code)
+        for name, mark in marks.items()
+        for symbol, code in functions.items()
+        if mark in symbol
+    }
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from tests.support import is_emulated  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--only", help="back ends, by commas; tests that take none are then left out")
+    parser.addoption("--part", default="0/1", help="I/N runs the I-th of N shares of the tests")
     parser.addoption("--emulated-cuda", help="the CUDA module, built for the CPU")
 
 
@@ -47,6 +48,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--only"):
         items[:] = [item for item in items if "variant" in item.fixturenames]
+    part, parts = map(int, config.getoption("--part").split("/"))
+    items[:] = items[part::parts]
 
 
 @pytest.fixture

@@ -9,7 +9,9 @@ from PIL import Image
 
 def scene(height=24, width=32, seed=0):
     """RGB blocks with sharp edges."""
-    coarse = np.random.default_rng(seed).integers(0, 256, (height // 5 + 1, width // 7 + 1, 3), np.uint8)
+    coarse = np.random.default_rng(seed).integers(
+        0, 256, (height // 5 + 1, width // 7 + 1, 3), np.uint8
+    )
     return coarse.repeat(5, 0).repeat(7, 1)[:height, :width]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,14 +55,24 @@ def poisoned_memory():
         torch._C._set_deterministic_algorithms(False)
 
 
-def assert_matches(variant, call, layout=lambda t: t, outputs=check.OUTPUT_TOLERANCE, gradients=check.GRADIENT_TOLERANCE):
+def assert_matches(
+    variant,
+    call,
+    layout=lambda t: t,
+    outputs=check.OUTPUT_TOLERANCE,
+    gradients=check.GRADIENT_TOLERANCE,
+):
     """Outputs and every gradient, against the float64 reference."""
     with poisoned_memory():
         found = check.results(call, lambda t: layout(t.to(variant.device)))
     exact = check.exact_results(call)
     assert {n: t.shape for n, t in found.items()} == {n: t.shape for n, t in exact.items()}
     errors = check.errors(found, exact)
-    beyond = {n: e for n, e in errors.items() if not e <= (outputs if n.startswith("output") else gradients)}
+    beyond = {
+        n: e
+        for n, e in errors.items()
+        if not e <= (outputs if n.startswith("output") else gradients)
+    }
     assert not beyond
     return found
 
@@ -79,3 +90,13 @@ def run(*arguments, env=None, check=True, **options):
         result = subprocess.run(command, **options)
     assert not (check and result.returncode), result.stdout[-6000:] + result.stderr[-6000:]
     return result
+
+
+def build_elsewhere(folder, **env):
+    """Builds a copy of the package under other settings. Returns the folder that holds it."""
+    for name in ("csrc", "pysrc", "triton_kernels"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    run("setup.py", "build", "--build-lib=lib", cwd=folder, env=env)
+    return folder / "lib"

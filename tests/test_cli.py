@@ -20,7 +20,9 @@ def scanfuse(capsys):
 
 def test_info(scanfuse):
     assert "reference  ready" in scanfuse("info")[1]
-    assert json.loads(scanfuse("info", "--json")[1])["backends"]["cpu"]["unavailable_because"] is None
+    assert (
+        json.loads(scanfuse("info", "--json")[1])["backends"]["cpu"]["unavailable_because"] is None
+    )
 
 
 def test_check(scanfuse):
@@ -33,7 +35,11 @@ def test_bench(scanfuse, tmp_path):
     assert "channels-last" in scanfuse(*arguments, "--plot", tmp_path / "plot.png")[1]
     assert load(tmp_path / "plot.png").std() > 0
     (result,) = json.loads(scanfuse(*arguments, "--json")[1])["results"]
-    assert [timing["name"] for timing in result["timings"]] == ["scanfuse", "eager", "channels-last"]
+    assert [timing["name"] for timing in result["timings"]] == [
+        "scanfuse",
+        "eager",
+        "channels-last",
+    ]
 
 
 def test_profile(scanfuse, tmp_path):
@@ -41,14 +47,23 @@ def test_profile(scanfuse, tmp_path):
     out = scanfuse("profile", "c2ssm", image, "--train", "--plot", tmp_path / "plot.png")[1]
     assert "32x24, training, with initial weights" in out and "decoder_level1 backward" in out
     assert load(tmp_path / "plot.png").std() > 0
-    arguments = "profile", "mambasr", "--size=60x30", "--scale=3", "--weights=mambasr-tiny", "--json"
+    arguments = (
+        "profile",
+        "mambasr",
+        "--size=60x30",
+        "--scale=3",
+        "--weights=mambasr-tiny",
+        "--json",
+    )
     assert json.loads(scanfuse(*arguments)[1])["case"] == "mambasr, 20x10 to 60x30, forward"
 
 
 def test_upscale_names_a_broken_file_and_fails(scanfuse, tmp_path):
     save(tmp_path / "in" / "a.png", scene())
     (tmp_path / "in" / "[red]\x1b[2J.png").touch()
-    status, out, err = scanfuse("upscale", tmp_path / "in", "-o", tmp_path / "out", "--size", "50X40")
+    status, out, err = scanfuse(
+        "upscale", tmp_path / "in", "-o", tmp_path / "out", "--size", "50X40"
+    )
     assert status == 1 and "1 failed" in out and r"[red]\x1b[2J.png" in err and "\x1b" not in err
     assert load(tmp_path / "out" / "a.png").shape == (40, 50, 3)
 
@@ -56,7 +71,9 @@ def test_upscale_names_a_broken_file_and_fails(scanfuse, tmp_path):
 def test_eval_prints_its_protocol(scanfuse, tmp_path):
     save(tmp_path / "[bold]a.png", scene())
     out = scanfuse("eval", tmp_path, "--scale", 2)[1]
-    assert "[bold]a.png" in out and "bicubic PSNR" in out and "BT.601 luma, less a border of 2" in out
+    assert (
+        "[bold]a.png" in out and "bicubic PSNR" in out and "BT.601 luma, less a border of 2" in out
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,16 +97,38 @@ def test_mistakes_get_one_line(scanfuse, arguments, message):
 
 
 def test_settings():
-    parsed = parse_settings(["widths=8,8,16", "mixer=None", "fft-conv=False", "encoder=rdn", "expand=1.5"])
-    assert parsed == {"widths": [8, 8, 16], "mixer": None, "fft_conv": False, "encoder": "rdn", "expand": 1.5}
+    parsed = parse_settings(
+        ["widths=8,8,16", "mixer=None", "fft-conv=False", "encoder=rdn", "expand=1.5"]
+    )
+    assert parsed == {
+        "widths": [8, 8, 16],
+        "mixer": None,
+        "fft_conv": False,
+        "encoder": "rdn",
+        "expand": 1.5,
+    }
 
 
 def test_two_processes_share_a_folder(scanfuse, tmp_path):
-    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "scanfuse"
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "scanfuse",
+    )
     source, common = pairs(tmp_path) / "gt", ("--scale=2", "--device=cpu", "--json")
     # A file that both took would be refused the second time.
     outcome = json.loads(run(*launcher, "upscale", source, "-o", tmp_path / "out", *common).stdout)
-    assert outcome == {"written": [str(tmp_path / "out" / f"{i}.png") for i in range(3)], "failed": {}}
-    two, one = json.loads(run(*launcher, "eval", source, *common).stdout), json.loads(scanfuse("eval", source, *common)[1])
+    assert outcome == {
+        "written": [str(tmp_path / "out" / f"{i}.png") for i in range(3)],
+        "failed": {},
+    }
+    two, one = (
+        json.loads(run(*launcher, "eval", source, *common).stdout),
+        json.loads(scanfuse("eval", source, *common)[1]),
+    )
     assert [row["name"] for row in two["images"]] == ["0.png", "1.png", "2.png"]
     assert two["mean"]["model"] == pytest.approx(one["mean"]["model"], rel=1e-3)

@@ -33,7 +33,9 @@ def _run(module, name, values, device, **keywords):
     x = torch.from_numpy(values).to(device).requires_grad_()
     y = module.to(device)(x, **keywords)
     y.backward(torch.from_numpy(recipe.normal("output", y.shape)).to(device))
-    golden = {key: torch.from_numpy(value) for key, value in np.load(GOLDEN / f"{name}.npz").items()}
+    golden = {
+        key: torch.from_numpy(value) for key, value in np.load(GOLDEN / f"{name}.npz").items()
+    }
     assert_close(y, golden["output"])
     return x, golden
 
@@ -71,6 +73,8 @@ def test_model(variant, name):
     case = CASES[name]
     model, keywords = sf.load(_weights(case)), {"size": case["size"]} if "size" in case else {}
     x, golden = _run(model, name, recipe.image(case["input"]), variant.device, **keywords)
-    assert_close(x.grad, golden["grad.input"], 3e-3 if keywords else _c2ssm_gradient_tolerance(model, x))
+    assert_close(
+        x.grad, golden["grad.input"], 3e-3 if keywords else _c2ssm_gradient_tolerance(model, x)
+    )
     with torch.inference_mode():
         assert_close(model(x.detach(), **keywords), golden["output"])

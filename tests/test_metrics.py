@@ -11,7 +11,9 @@ from tests.pictures import scene
 def test_scores_equal_scikit_images(protocol):
     reference = scene(40, 50) / 255
     image = (reference + np.random.default_rng(0).normal(0, 0.05, reference.shape)).clip(0, 1)
-    found = protocol.scores(*(torch.from_numpy(a).permute(2, 0, 1)[None] for a in (image, reference)))
+    found = protocol.scores(
+        *(torch.from_numpy(a).permute(2, 0, 1)[None] for a in (image, reference))
+    )
     if protocol.luma:
         image, reference = (color.rgb2ycbcr(a)[3:-3, 3:-3, :1] / 255 for a in (image, reference))
     settings = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": 2}

@@ -9,7 +9,12 @@ import scanfuse as sf
 from scanfuse.tools import calls
 from tests.support import assert_close, assert_matches, changed, is_emulated, needs
 
-QUICK = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+QUICK = {
+    "derandomize": True,
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": list(HealthCheck),
+}
 
 
 def count(high, low=1):
@@ -19,11 +24,24 @@ def count(high, low=1):
 PAIR = st.tuples(count(3), count(3))
 SETTINGS = {
     calls.selective_scan_2d: {"states": count(20), "rank": count(18)},
-    calls.selective_scan: {"states": count(20), "groups": st.tuples(*[st.sampled_from([None, 1])] * 2)},
-    calls.clusters: {"heads": count(3), "depth": count(20, 6), "fold": count(3), "centroids": PAIR, "assignment": st.sampled_from(["hard", "soft"])},
+    calls.selective_scan: {
+        "states": count(20),
+        "groups": st.tuples(*[st.sampled_from([None, 1])] * 2),
+    },
+    calls.clusters: {
+        "heads": count(3),
+        "depth": count(20, 6),
+        "fold": count(3),
+        "centroids": PAIR,
+        "assignment": st.sampled_from(["hard", "soft"]),
+    },
     calls.fourier_unit: {"outputs": count(20), "bias": st.booleans()},
     calls.fft_conv_block: {},
-    calls.gated_ffn: {"hidden": count(70), "outputs": st.none() | count(40), "normed": st.booleans()},
+    calls.gated_ffn: {
+        "hidden": count(70),
+        "outputs": st.none() | count(40),
+        "normed": st.booleans(),
+    },
     calls.depthwise_silu: {"wide": count(70)},
     calls.channel_norm: {"centred": st.booleans()},
     calls.norm_gate: {"wide": count(70, 4)},
@@ -41,7 +59,11 @@ def restrided(seed):
         order = torch.randperm(t.ndim, generator=generator)
         steps = torch.randint(1, 3, (t.ndim,), generator=generator).tolist()
         room = t.new_zeros([t.shape[axis] * step for axis, step in zip(order, steps, strict=True)])
-        return room[tuple(slice(None, None, step) for step in steps)].permute(order.argsort().tolist()).copy_(t)
+        return (
+            room[tuple(slice(None, None, step) for step in steps)]
+            .permute(order.argsort().tolist())
+            .copy_(t)
+        )
 
     return layout
 
@@ -53,7 +75,12 @@ def test_any_shape_strides_and_dtype(variant, draw):
     side = count(5 if is_emulated(variant) else 24)
 
     @settings(max_examples=3 if is_emulated(variant) else 15, **QUICK)
-    @given(st.tuples(count(2), count(40, 4), side, side), st.fixed_dictionaries(SETTINGS[draw]), st.sampled_from([torch.float32, torch.float16, torch.bfloat16]), count(999))
+    @given(
+        st.tuples(count(2), count(40, 4), side, side),
+        st.fixed_dictionaries(SETTINGS[draw]),
+        st.sampled_from([torch.float32, torch.float16, torch.bfloat16]),
+        count(999),
+    )
     def case(shape, chosen, dtype, seed):
         torch.manual_seed(seed)
         call, eps = changed(draw(shape, **chosen), lambda t: t.to(dtype)), torch.finfo(dtype).eps

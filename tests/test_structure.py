@@ -48,11 +48,21 @@ def test_triton_kernels_import_nothing_of_the_package():
 
 
 def test_importing_is_silent_and_light():
-    script = "import sys, torch; before = set(sys.modules); import scanfuse; sys.exit(' '.join(set(sys.modules) - before))"
+    script = "import sys, torch; before = set(sys.modules); import scanfuse;"
+    script += "sys.exit(' '.join(set(sys.modules) - before))"
     result = run("-W", "error", "-c", script, check=False)
     loaded = result.stderr.split()
     assert result.stdout == "" and len(result.stderr.splitlines()) == 1 and "scanfuse" in loaded
-    heavy = "matplotlib", "OpenImageIO", "rich", "typer", "safetensors", "torch._dynamo", "sympy", "mamba_ssm"
+    heavy = (
+        "matplotlib",
+        "OpenImageIO",
+        "rich",
+        "typer",
+        "safetensors",
+        "torch._dynamo",
+        "sympy",
+        "mamba_ssm",
+    )
     assert [name for name in loaded if name.startswith(heavy)] == []
 
 
@@ -61,4 +71,6 @@ def test_native_modules_do_not_link_to_torch():
 
     for path in type(ROOT)(module.__file__).parent.glob("*.so"):
         linked = subprocess.check_output(["ldd", path], text=True)
-        assert "libc.so" in linked and not any(name in linked for name in ("torch", "c10", "cudart"))
+        assert "libc.so" in linked and not any(
+            name in linked for name in ("torch", "c10", "cudart")
+        )

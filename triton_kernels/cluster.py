@@ -21,7 +21,14 @@ def _blocks(x: Tensor, fold: int) -> int:
 
 
 @triton.jit
-def _region_block(b: tl.tensor, region: tl.tensor, block: tl.tensor, height: tl.tensor, width: tl.tensor, FOLD: tl.constexpr) -> tl.tuple:
+def _region_block(
+    b: tl.tensor,
+    region: tl.tensor,
+    block: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    FOLD: tl.constexpr,
+) -> tl.tuple:
     i, j = (region // FOLD).to(tl.int64), (region % FOLD).to(tl.int64)
     top, left = (i * height // FOLD).to(tl.int32), (j * width // FOLD).to(tl.int32)
     rows = ((i + 1) * height // FOLD).to(tl.int32) - top
@@ -39,16 +46,33 @@ def _find(per_block: tl.tensor, jobs: tl.tensor, FOLD: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def _dense_scores(scores: tl.tuple, indices: tl.tuple, pixels: tl.tuple, rows: tl.tensor, ROWS: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+def _dense_scores(
+    scores: tl.tuple,
+    indices: tl.tuple,
+    pixels: tl.tuple,
+    rows: tl.tensor,
+    ROWS: tl.constexpr,
+    K: tl.constexpr,
+) -> tl.tensor:
     """(pixels, rows). Without indices K is 1."""
     dense = read_pixels(scores, pixels, rows // K, ROWS // K)
     if indices is not None:
-        dense = tl.where(read_pixels(indices, pixels, rows // K, ROWS // K) == (rows % K)[None, :], dense, 0.0)
+        dense = tl.where(
+            read_pixels(indices, pixels, rows // K, ROWS // K) == (rows % K)[None, :], dense, 0.0
+        )
     return dense
 
 
 @triton.jit
-def _key_length(x: tl.tuple, pixels: tl.tuple, weight: tl.tuple, bias: tl.tuple, head: tl.tensor, C: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+def _key_length(
+    x: tl.tuple,
+    pixels: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    head: tl.tensor,
+    C: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
     squares, end = tl.zeros((PIXELS, 1), tl.float32), (head + 1) * DEPTH
     for first in range(0, DEPTH, 32):
         d = head * DEPTH + first + tl.arange(0, 32)
@@ -100,11 +124,17 @@ def _match_kernel(
             write_pixels(scores, pixels, head * K + k, end, dots)
         else:
             if signs is not None:
-                ranked = tl.where((k < K)[None, :] & (dots == dots), dots * tl.load(origin(signs, (region,))), -float("inf"))
+                ranked = tl.where(
+                    (k < K)[None, :] & (dots == dots),
+                    dots * tl.load(origin(signs, (region,))),
+                    -float("inf"),
+                )
                 most = tl.max(ranked, 1, keep_dims=True)
                 earliest = tl.min(tl.where(ranked == most, k[None, :], K), 1, keep_dims=True)
                 chosen, best = tl.where(most > best, earliest, chosen), tl.maximum(most, best)
-            here = tl.sum(tl.where((k[None, :] == chosen) & (k < K)[None, :], dots, 0.0), 1, keep_dims=True)
+            here = tl.sum(
+                tl.where((k[None, :] == chosen) & (k < K)[None, :], dots, 0.0), 1, keep_dims=True
+            )
             value = tl.where(chosen >= first, here, value)
     if indices is not None:
         write_pixels(scores, pixels, plane, HEADS, value)
@@ -155,7 +185,10 @@ def _gather_kernel(
     """Each row of a part is a sum, and then its total score."""
     ACROSS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
     b, region, part, tile = _find((ROWS + 15) // 16 * ACROSS, jobs, FOLD)
-    rows, c = tile // ACROSS * 16 + tl.arange(0, 16), tile % ACROSS * BLOCK_C + tl.arange(0, BLOCK_C)
+    rows, c = (
+        tile // ACROSS * 16 + tl.arange(0, 16),
+        tile % ACROSS * BLOCK_C + tl.arange(0, BLOCK_C),
+    )
     sums, totals = tl.zeros((BLOCK_C, 16), tl.float32), tl.zeros((PIXELS, 16), tl.float32)
     block = part
     while block < tl.cdiv(tl.cdiv(height, FOLD) * tl.cdiv(width, FOLD), PIXELS):
@@ -170,7 +203,9 @@ def _gather_kernel(
         write(parts, (b, region, part), rows, C + tl.arange(0, 1), real, tl.sum(totals, 0)[:, None])
 
 
-def cluster_gather_parts(parts: Tensor, x: Tensor, scores: Tensor, indices: Tensor | None, fold: int) -> None:
+def cluster_gather_parts(
+    parts: Tensor, x: Tensor, scores: Tensor, indices: Tensor | None, fold: int
+) -> None:
     count, rows, channels = parts.shape[2], parts.shape[3], x.shape[3]
     block_c = dot_side(channels, 64)
     programs = parts.shape[:3].numel() * cdiv(rows, 16) * cdiv(channels, block_c)
@@ -194,7 +229,10 @@ def _spread_kernel(
     BLOCK_C: tl.constexpr,
 ) -> None:
     b, region, block, tile = _find((C + BLOCK_C - 1) // BLOCK_C, jobs, FOLD)
-    pixels, c = _region_block(b, region, block, height, width, FOLD), tile * BLOCK_C + tl.arange(0, BLOCK_C)
+    pixels, c = (
+        _region_block(b, region, block, height, width, FOLD),
+        tile * BLOCK_C + tl.arange(0, BLOCK_C),
+    )
     total = tl.zeros((PIXELS, BLOCK_C), tl.float32)
     for first in range(0, ROWS, 16):
         rows = first + tl.arange(0, 16)
@@ -203,7 +241,9 @@ def _spread_kernel(
     write_pixels(out, pixels, c, C, total)
 
 
-def cluster_spread(out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int) -> None:
+def cluster_spread(
+    out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int
+) -> None:
     batch, regions, rows, channels = weights.shape
     blocks, block_c = _blocks(out, fold), dot_side(channels, 64)
     programs = batch * regions * blocks * cdiv(channels, block_c)

@@ -17,7 +17,16 @@ PARTS = 1024  # partial sums of the taps' gradients, at most
 
 
 @triton.jit
-def _convolve(wide: tl.tuple, pixels: tl.tuple, height: tl.tensor, width: tl.tensor, taps: tl.tuple, bias: tl.tuple, c: tl.tensor, end: tl.tensor) -> tl.tensor:
+def _convolve(
+    wide: tl.tuple,
+    pixels: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    taps: tl.tuple,
+    bias: tl.tuple,
+    c: tl.tensor,
+    end: tl.tensor,
+) -> tl.tensor:
     """The channels c before `end`. The taps are (9, channels)."""
     total = read_vector(bias, c, end)
     for tap in tl.static_range(9):
@@ -59,10 +68,24 @@ def _activate_kernel(
     write_pixels(hidden, pixels, c, HIDDEN, gate * share * value)
 
 
-def activate(hidden: Tensor, wide: Tensor, taps: Tensor, bias: Tensor | None, dconv: Tensor | None = None) -> None:
+def activate(
+    hidden: Tensor, wide: Tensor, taps: Tensor, bias: Tensor | None, dconv: Tensor | None = None
+) -> None:
     batch, height, width, channels = hidden.shape
     programs = batch * cdiv(height * width, PIXELS.value) * cdiv(channels, LANES.value)
-    launch(_activate_kernel, programs, hidden, dconv, wide, taps, bias, height, width, channels, wide.shape[3] > channels)
+    launch(
+        _activate_kernel,
+        programs,
+        hidden,
+        dconv,
+        wide,
+        taps,
+        bias,
+        height,
+        width,
+        channels,
+        wide.shape[3] > channels,
+    )
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -86,15 +109,24 @@ def _transpose_kernel(
         value, dwide = read_pixels(wide, pixels, c, WIDE), zero
         grown = (sums[0] + read_pixels(dconv, pixels, c, WIDE),)
         for tap in tl.static_range(9):
-            near = read_pixels(dconv, shifted(pixels, 1 - tap // 3, 1 - tap % 3, height, width), c, WIDE)
+            near = read_pixels(
+                dconv, shifted(pixels, 1 - tap // 3, 1 - tap % 3, height, width), c, WIDE
+            )
             dwide += near * read_row(taps, tap, c, c < WIDE)
-            grown += (sums[1 + tap] + near * value,)
-        sums = grown + (sums[10] + dwide,)  # noqa: RUF005 (Triton has no unpacking)
+            grown += (sums[1 + tap] + near * value,)  # type: ignore[assignment]
+        sums = grown + (sums[10] + dwide,)  # type: ignore[assignment]  # noqa: RUF005
         tl.debug_barrier()
         write_pixels(wide, pixels, c, WIDE, dwide)
         block += tl.num_programs(0) // TILES
     for i in tl.static_range(11):
-        write(parts, (part,), i + tl.arange(0, 1), c, (c < WIDE)[None, :], tl.sum(sums[i], 0, keep_dims=True))
+        write(
+            parts,
+            (part,),
+            i + tl.arange(0, 1),
+            c,
+            (c < WIDE)[None, :],
+            tl.sum(sums[i], 0, keep_dims=True),
+        )
 
 
 def transpose_convolution(wide: Tensor, dconv: Tensor, taps: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ SIDES = ("height", "width", "jobs")
 
 
 @triton.jit
-def pixel_block(block: tl.tensor, height: tl.tensor, width: tl.tensor, PIXELS: tl.constexpr) -> tl.tuple:
+def pixel_block(
+    block: tl.tensor, height: tl.tensor, width: tl.tensor, PIXELS: tl.constexpr
+) -> tl.tuple:
     """Each batch item has cdiv(H·W, PIXELS) blocks."""
     per_item = tl.cdiv(height * width, PIXELS)
     p = block % per_item * PIXELS + tl.arange(0, PIXELS)
@@ -19,7 +21,9 @@ def pixel_block(block: tl.tensor, height: tl.tensor, width: tl.tensor, PIXELS: t
 
 
 @triton.jit
-def shifted(pixels: tl.tuple, down: tl.tensor, right: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
+def shifted(
+    pixels: tl.tuple, down: tl.tensor, right: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tl.tuple:
     y, x = pixels[1] + down, pixels[2] + right
     return pixels[0], y, x, pixels[3] & (y >= 0) & (y < height) & (x >= 0) & (x < width)
 
@@ -37,7 +41,9 @@ def _places(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tenso
         across = (c // 2).to(tl.int64) * tensor[4] + c % 2 * tensor[5]
     else:
         across = c.to(tl.int64) * tensor[4]
-    return pixel_starts(tensor, pixels) + across[None, :], pixels[3][:, None] & (c < channels)[None, :]
+    return pixel_starts(tensor, pixels) + across[None, :], pixels[3][:, None] & (c < channels)[
+        None, :
+    ]
 
 
 @triton.jit
@@ -47,7 +53,9 @@ def read_pixels(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.t
 
 
 @triton.jit
-def write_pixels(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tensor, values: tl.tensor) -> None:
+def write_pixels(
+    tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tensor, values: tl.tensor
+) -> None:
     pointers, mask = _places(tensor, pixels, c, channels)
     tl.store(pointers, values, mask)
 
@@ -63,7 +71,7 @@ def project(
     C: tl.constexpr,
     EXACT: tl.constexpr = True,
 ) -> tl.tensor:
-    """(pixels, rows): a 1×1 convolution by those rows of `weight[*leading]` that are before `end`."""
+    """(pixels, rows): a 1×1 convolution by those rows of `weight[*leading]` before `end`."""
     total = tl.zeros((pixels[1].shape[0], rows.shape[0]), tl.float32)
     DEPTH: tl.constexpr = 16 if C <= 16 else 32
     for first in range(0, C, DEPTH):

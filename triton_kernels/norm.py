@@ -30,7 +30,9 @@ GATE_PIXELS = tl.constexpr(64)
 
 
 @triton.jit
-def standardise(x: tl.tensor, c: tl.tensor, eps: tl.tensor, C: tl.constexpr, CENTRED: tl.constexpr) -> tl.tuple:
+def standardise(
+    x: tl.tensor, c: tl.tensor, eps: tl.tensor, C: tl.constexpr, CENTRED: tl.constexpr
+) -> tl.tuple:
     """x before the norm's weight and bias, and each pixel's factor."""
     if CENTRED:
         x = tl.where((c < C)[None, :], x - tl.sum(x, 1, keep_dims=True) / C, 0.0)
@@ -69,7 +71,9 @@ def _norm_kernel(
 
 def channel_norm(out: Tensor, x: Tensor, norm: Any) -> None:
     blocks, constants = _tiling(x, norm)
-    launch(_norm_kernel, blocks, out, x, norm.weight, norm.bias, norm.eps, *x.shape[1:3], **constants)
+    launch(
+        _norm_kernel, blocks, out, x, norm.weight, norm.bias, norm.eps, *x.shape[1:3], **constants
+    )
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -90,7 +94,10 @@ def _norm_backward_kernel(
     CENTRED: tl.constexpr,
 ) -> None:
     c, block = tl.arange(0, BLOCK_C), tl.program_id(0)
-    dweight, dbias = tl.zeros((PIXELS, BLOCK_C), tl.float32), tl.zeros((PIXELS, BLOCK_C), tl.float32)
+    dweight, dbias = (
+        tl.zeros((PIXELS, BLOCK_C), tl.float32),
+        tl.zeros((PIXELS, BLOCK_C), tl.float32),
+    )
     while block < jobs:
         pixels = pixel_block(block, height, width, PIXELS)
         unit, factor = standardise(read_pixels(x, pixels, c, C), c, eps, C, CENTRED)
@@ -112,7 +119,13 @@ def _norm_backward_kernel(
 
 
 def channel_norm_backward(
-    dx: Tensor, dweight: Tensor, dbias: Tensor, x: Tensor, norm: Any, dy: Tensor, extra: Tensor | None
+    dx: Tensor,
+    dweight: Tensor,
+    dbias: Tensor,
+    x: Tensor,
+    norm: Any,
+    dy: Tensor,
+    extra: Tensor | None,
 ) -> None:
     blocks, constants = _tiling(x, norm)
     parts = x.new_empty(min(blocks, PARTS), 2, x.shape[3], dtype=torch.float32)
@@ -123,8 +136,12 @@ def channel_norm_backward(
 
 
 @triton.jit
-def _deviation(y: tl.tuple, pixels: tl.tuple, shift: tl.tuple, mean: tl.tensor, d: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    return tl.where((d < D)[None, :], read_pixels(y, pixels, d, D) + read_vector(shift, d, D) - mean, 0.0)
+def _deviation(
+    y: tl.tuple, pixels: tl.tuple, shift: tl.tuple, mean: tl.tensor, d: tl.tensor, D: tl.constexpr
+) -> tl.tensor:
+    return tl.where(
+        (d < D)[None, :], read_pixels(y, pixels, d, D) + read_vector(shift, d, D) - mean, 0.0
+    )
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -159,20 +176,38 @@ def _gate_kernel(
     total = tl.zeros((GATE_PIXELS, BLOCK), tl.float32)
     for first in range(0, D, 32):
         d = first + lanes
-        z = project(x, pixels, weights.gate_weight, (), d, D, C, EXACT) + read_vector(weights.gate_bias, d, D)
-        normed = _deviation(y, pixels, weights.shift, mean, d, D) * factor * read_vector(norm_weight, d, D)
+        z = project(x, pixels, weights.gate_weight, (), d, D, C, EXACT) + read_vector(
+            weights.gate_bias, d, D
+        )
+        normed = (
+            _deviation(y, pixels, weights.shift, mean, d, D)
+            * factor
+            * read_vector(norm_weight, d, D)
+        )
         gated = (normed + read_vector(norm_bias, d, D)) * z * sigmoid(z)
-        total += product(gated, tl.trans(read_matrix(weights.out_weight, (), rows, OUTPUTS, d, D)), EXACT)
+        total += product(
+            gated, tl.trans(read_matrix(weights.out_weight, (), rows, OUTPUTS, d, D)), EXACT
+        )
     total += read_vector(weights.out_bias, rows, OUTPUTS)
     if residual is not None:
         total += read_pixels(residual, pixels, rows, OUTPUTS)
     write_pixels(out, pixels, rows, OUTPUTS, total)
 
 
-def norm_gate(out: Tensor, y: Tensor, x: Tensor, norm: Any, weights: Any, residual: Tensor | None) -> None:
+def norm_gate(
+    out: Tensor, y: Tensor, x: Tensor, norm: Any, weights: Any, residual: Tensor | None
+) -> None:
     batch, height, width, outputs = out.shape
     block = dot_side(outputs, 128)
     programs = batch * cdiv(height * width, GATE_PIXELS.value) * cdiv(outputs, block)
     tensors = out, y, x, residual, weights, norm.weight, norm.bias
     sizes = height, width, x.shape[3], y.shape[3], outputs, block
-    launch(_gate_kernel, programs, *tensors, norm.eps, *sizes, needs_exact_products(x), warps=4 if block < 128 else 8)
+    launch(
+        _gate_kernel,
+        programs,
+        *tensors,
+        norm.eps,
+        *sizes,
+        needs_exact_products(x),
+        warps=4 if block < 128 else 8,
+    )

@@ -23,7 +23,9 @@ def scan_tiling(states: int) -> tuple[int, int, int]:
     return block_d, block_n, min(16, max(block_d // 16, block_d * block_n // 512))
 
 
-def launch_jobs(kernel: Any, jobs: Any, *tensors: Any, reversing: bool = False, **flags: bool) -> None:
+def launch_jobs(
+    kernel: Any, jobs: Any, *tensors: Any, reversing: bool = False, **flags: bool
+) -> None:
     inputs = jobs.inputs
     (length, channels), states = inputs.u.shape[2:], inputs.B.shape[3]
     block_d, block_n, warps = scan_tiling(states)
@@ -31,7 +33,15 @@ def launch_jobs(kernel: Any, jobs: Any, *tensors: Any, reversing: bool = False, 
     if reversing:  # the results too, the softplus's slopes, and the states
         per_step = 2 * per_step + block_d * (1 + block_n)
     scratch = inputs.A.new_empty(jobs.programs, STEPS.value * per_step)
-    sizes = jobs.total, jobs.first_k, jobs.directions, jobs.spans, jobs.span, length, jobs.walk.width
+    sizes = (
+        jobs.total,
+        jobs.first_k,
+        jobs.directions,
+        jobs.spans,
+        jobs.span,
+        length,
+        jobs.walk.width,
+    )
     rank = 0 if inputs.dt_weight is None else inputs.dt_weight.shape[2]
     constants = states, rank, block_d, block_n, jobs.softplus
     arguments = inputs, jobs.walk.order, scratch, *sizes, channels, *tensors, *constants
@@ -43,7 +53,13 @@ SIZES = ("jobs", "first_k", "directions", "spans", "span", "length", "width")
 
 
 @triton.jit
-def find_job(job: tl.tensor, directions: tl.tensor, spans: tl.tensor, channels: tl.tensor, BLOCK_D: tl.constexpr) -> tl.tuple:
+def find_job(
+    job: tl.tensor,
+    directions: tl.tensor,
+    spans: tl.tensor,
+    channels: tl.tensor,
+    BLOCK_D: tl.constexpr,
+) -> tl.tuple:
     """(batch item, direction within the launch, span, block of channels)"""
     blocks = tl.cdiv(channels, BLOCK_D)
     sequence = job // blocks // spans
@@ -51,14 +67,14 @@ def find_job(job: tl.tensor, directions: tl.tensor, spans: tl.tensor, channels: 
 
 
 @triton.jit
-def fresh(index: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`index` itself, as `count` is never negative. The compiler cannot tell, so it makes the
-    tiles' addresses anew. Kept across the step loops they would spill."""
-    return index + (count >> 31) * WIDTH
-
-
-@triton.jit
-def positions(order: tl.tuple, b: tl.tensor, k: tl.tensor, steps: tl.tensor, length: tl.tensor, width: tl.tensor) -> tl.tensor:
+def positions(
+    order: tl.tuple,
+    b: tl.tensor,
+    k: tl.tensor,
+    steps: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
     steps = tl.minimum(steps, length - 1)
     if order is not None:
         offset = b.to(tl.int64) * order[1] + k.to(tl.int64) * order[2]
@@ -73,7 +89,14 @@ def positions(order: tl.tuple, b: tl.tensor, k: tl.tensor, steps: tl.tensor, len
 
 @triton.jit
 def raw_delta(
-    inputs: tl.tuple, b: tl.tensor, k: tl.tensor, at: tl.tensor, live: tl.tensor, d: tl.tensor, channels: tl.tensor, R: tl.constexpr
+    inputs: tl.tuple,
+    b: tl.tensor,
+    k: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    d: tl.tensor,
+    channels: tl.tensor,
+    R: tl.constexpr,
 ) -> tl.tensor:
     """(STEPS, BLOCK_D): Δ before its softplus."""
     if R == 0:
@@ -112,7 +135,14 @@ def states_at(tensor: tl.tuple, leading: tl.tuple, d: tl.tensor, WIDTH: tl.const
 
 @triton.jit
 def stage_states(
-    area: tl.tensor, tensor: tl.tuple, b: tl.tensor, k: tl.tensor, at: tl.tensor, live: tl.tensor, N: tl.constexpr, n: tl.tensor
+    area: tl.tensor,
+    tensor: tl.tuple,
+    b: tl.tensor,
+    k: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    N: tl.constexpr,
+    n: tl.tensor,
 ) -> None:
     values = read(tensor, (b, k), at, n, live[:, None] & (n < N)[None, :])
     tl.store(staged(area, n.shape[0]), values)
@@ -155,7 +185,9 @@ def _carry_kernel(
         done += 1
 
 
-def scan_carry(sums: Tensor, elapsed: Tensor, A: Tensor, first: Tensor | None, reverse: bool) -> None:
+def scan_carry(
+    sums: Tensor, elapsed: Tensor, A: Tensor, first: Tensor | None, reverse: bool
+) -> None:
     """Turns what each span adds to the state into the state at its start, in place."""
     batch, directions, spans, channels, states = sums.shape
     block_d, block_n, warps = scan_tiling(states)

@@ -8,7 +8,6 @@ its own part of the sums over channels and over time, and PyTorch adds the parts
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,9 +15,8 @@ from torch import Tensor
 from .scan import (
     SIZES,
     STEPS,
-    launch_jobs,
     find_job,
-    fresh,
+    launch_jobs,
     positions,
     raw_delta,
     scaled,
@@ -27,7 +25,7 @@ from .scan import (
     states_at,
     step_size,
 )
-from .tiles import origin, LN2, LOG2E, cdiv, product, read, read_row, sigmoid, write
+from .tiles import LN2, LOG2E, fresh, origin, product, read, read_row, sigmoid, write
 
 
 @triton.jit
@@ -117,15 +115,23 @@ def _checkpoint_kernel(
         b, slot, s, block = find_job(job, directions, spans, channels, BLOCK_D)
         k, d = first_k + slot, block * BLOCK_D + lane
         rate = tl.load(states_at(inputs.A, (k,), d, BLOCK_N)) * LOG2E
-        B_scale = None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
-        C_scale = None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
+        B_scale = (
+            None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
+        )
+        C_scale = (
+            None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
+        )
         h = tl.load(states_at(starts, (b, k, s), d, BLOCK_N))
         carry, reach = tl.zeros_like(h), tl.full(h.shape, 1.0, tl.float32)
         total = tl.zeros((BLOCK_D, 1), tl.float32)
         first = s * span
         while first < tl.minimum((s + 1) * span, length):
             tl.store(states_at(checkpoints, (b, slot, first // STEPS), d, BLOCK_N), h)
-            steps, c, m = first + tl.arange(0, STEPS), fresh(d, first, BLOCK_D), fresh(n, first, BLOCK_N)
+            steps, c, m = (
+                first + tl.arange(0, STEPS),
+                fresh(d, first, BLOCK_D),
+                fresh(n, first, BLOCK_N),
+            )
             live, at = steps < length, positions(order, b, k, steps, length, width)
             _stage(areas, inputs, dy, (b, k), at, live, c, m, channels, N, R, SOFTPLUS)
             for t in tl.range(STEPS, loop_unroll_factor=2):
@@ -143,7 +149,14 @@ def _checkpoint_kernel(
 
 
 @triton.jit
-def _add_to(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, values: tl.tensor) -> None:
+def _add_to(
+    tensor: tl.tuple,
+    leading: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    values: tl.tensor,
+) -> None:
     values += read(tensor, leading, rows, columns, mask)
     tl.debug_barrier()
     write(tensor, leading, rows, columns, mask, values)
@@ -191,14 +204,22 @@ def _reverse_kernel(
         real = (d < channels)[:, None]
         mine = b, slot, s
         rate = tl.load(states_at(inputs.A, (k,), d, BLOCK_N)) * LOG2E
-        B_scale = None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
-        C_scale = None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
+        B_scale = (
+            None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
+        )
+        C_scale = (
+            None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
+        )
         carry = tl.load(states_at(carries, mine, d, BLOCK_N))
         dA, dB_scale, dC_scale = tl.zeros_like(rate), tl.zeros_like(rate), tl.zeros_like(rate)
         dD, dbias = tl.zeros((BLOCK_D,), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
         first = (tl.minimum((s + 1) * span, length) - 1) // STEPS * STEPS
         while first >= s * span:
-            steps, c, m = first + tl.arange(0, STEPS), fresh(d, first, BLOCK_D), fresh(n, first, BLOCK_N)
+            steps, c, m = (
+                first + tl.arange(0, STEPS),
+                fresh(d, first, BLOCK_D),
+                fresh(n, first, BLOCK_N),
+            )
             live, at = steps < length, positions(order, b, k, steps, length, width)
             raw = _stage(areas, inputs, dy, (b, k), at, live, c, m, channels, N, R, SOFTPLUS)
             if SOFTPLUS:
@@ -270,11 +291,15 @@ def _reverse_kernel(
                     dlow = tl.zeros_like(low)
                     for offset in tl.range(0, BLOCK_D, 16):
                         part = offset + tl.arange(0, 16)
-                        square = tl.load(dxs + tl.arange(0, STEPS)[:, None] * BLOCK_D + part[None, :])
+                        square = tl.load(
+                            dxs + tl.arange(0, STEPS)[:, None] * BLOCK_D + part[None, :]
+                        )
                         part += block * BLOCK_D
                         weights = (part < channels)[:, None] & (r < R)[None, :]
                         dlow += product(square, read(inputs.dt_weight, (k,), part, r, weights))
-                        _add_to(by_channel, mine, part, 2 + r, weights, product(tl.trans(square), low))
+                        _add_to(
+                            by_channel, mine, part, 2 + r, weights, product(tl.trans(square), low)
+                        )
                     write(by_step, theirs, at, 2 * N + r, ranks, dlow)
             tl.debug_barrier()
             first -= STEPS
@@ -289,9 +314,20 @@ def _reverse_kernel(
         job += tl.num_programs(0)
 
 
-def scan_checkpoint(jobs: Any, dy: Tensor, starts: Tensor, checkpoints: Tensor, carries: Tensor, elapsed: Tensor) -> None:
+def scan_checkpoint(
+    jobs: Any, dy: Tensor, starts: Tensor, checkpoints: Tensor, carries: Tensor, elapsed: Tensor
+) -> None:
     launch_jobs(_checkpoint_kernel, jobs, dy, starts, checkpoints, carries, elapsed)
 
 
 def scan_reverse(jobs: Any, dy: Tensor, checkpoints: Tensor, carries: Tensor, results: Any) -> None:
-    launch_jobs(_reverse_kernel, jobs, dy, checkpoints, carries, *results, reversing=True, SUMMED=jobs.summed)
+    launch_jobs(
+        _reverse_kernel,
+        jobs,
+        dy,
+        checkpoints,
+        carries,
+        *results,
+        reversing=True,
+        SUMMED=jobs.summed,
+    )

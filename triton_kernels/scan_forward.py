@@ -9,9 +9,8 @@ from torch import Tensor
 from .scan import (
     SIZES,
     STEPS,
-    launch_jobs,
     find_job,
-    fresh,
+    launch_jobs,
     positions,
     raw_delta,
     scaled,
@@ -20,7 +19,7 @@ from .scan import (
     states_at,
     step_size,
 )
-from .tiles import origin, LOG2E, read, read_row, sigmoid, write
+from .tiles import LOG2E, fresh, origin, read, read_row, sigmoid, write
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -49,7 +48,11 @@ def _sweep_kernel(
 ) -> None:
     """With y, the scan itself. Without, each span's end state from zero, and its ΣΔ."""
     deltas = origin(scratch, (tl.program_id(0),))
-    xs, ys, Bs = deltas + STEPS * BLOCK_D, deltas + 2 * STEPS * BLOCK_D, deltas + 3 * STEPS * BLOCK_D
+    xs, ys, Bs = (
+        deltas + STEPS * BLOCK_D,
+        deltas + 2 * STEPS * BLOCK_D,
+        deltas + 3 * STEPS * BLOCK_D,
+    )
     Cs = Bs + STEPS * BLOCK_N
     lane, n = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
     job = tl.program_id(0)
@@ -58,13 +61,25 @@ def _sweep_kernel(
         k += first_k
         d = block * BLOCK_D + lane
         rate = tl.load(states_at(inputs.A, (k,), d, BLOCK_N)) * LOG2E
-        B_scale = None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
-        C_scale = None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
-        h = tl.zeros_like(rate) if starts is None else tl.load(states_at(starts, (b, k, s), d, BLOCK_N))
+        B_scale = (
+            None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
+        )
+        C_scale = (
+            None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
+        )
+        h = (
+            tl.zeros_like(rate)
+            if starts is None
+            else tl.load(states_at(starts, (b, k, s), d, BLOCK_N))
+        )
         total = tl.zeros((BLOCK_D,), tl.float32)
         first = s * span
         while first < tl.minimum((s + 1) * span, length):
-            steps, c, m = first + tl.arange(0, STEPS), fresh(d, first, BLOCK_D), fresh(n, first, BLOCK_N)
+            steps, c, m = (
+                first + tl.arange(0, STEPS),
+                fresh(d, first, BLOCK_D),
+                fresh(n, first, BLOCK_N),
+            )
             live, at = steps < length, positions(order, b, k, steps, length, width)
             mask = live[:, None] & (c < channels)[None, :]
             delta = step_size(raw_delta(inputs, b, k, at, live, c, channels, R), live, SOFTPLUS)
@@ -104,5 +119,7 @@ def _sweep_kernel(
         job += tl.num_programs(0)
 
 
-def scan_sweep(jobs: Any, starts: Tensor | None, ends: Tensor | None, elapsed: Tensor | None, y: Tensor | None) -> None:
+def scan_sweep(
+    jobs: Any, starts: Tensor | None, ends: Tensor | None, elapsed: Tensor | None, y: Tensor | None
+) -> None:
     launch_jobs(_sweep_kernel, jobs, starts, ends, elapsed, y, SUMMED=jobs.summed)

@@ -31,7 +31,9 @@ def _mix_kernel(
     TILES: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
     points = pixel_block(tl.program_id(0) // TILES, height, width, POINTS)
     rows = tl.program_id(0) % TILES * BLOCK + tl.arange(0, BLOCK)
-    mixed = project(spectrum, points, weight, (), rows, OUTPUTS, INPUTS) + read_vector(bias, rows, OUTPUTS)
+    mixed = project(spectrum, points, weight, (), rows, OUTPUTS, INPUTS) + read_vector(
+        bias, rows, OUTPUTS
+    )
     if FINISH == RELU:
         mixed = tl.where(mixed <= 0, 0.0, mixed)
     if FINISH == MASK:
@@ -39,15 +41,31 @@ def _mix_kernel(
     write_pixels(out, points, rows, OUTPUTS, mixed)
 
 
-def spectral_product(out: Tensor, spectrum: Tensor, weight: Tensor, bias: Tensor | None, finish: int) -> None:
+def spectral_product(
+    out: Tensor, spectrum: Tensor, weight: Tensor, bias: Tensor | None, finish: int
+) -> None:
     batch, height, columns = out.shape[:3]
     block = dot_side(weight.shape[0], 64)
     programs = batch * cdiv(height * columns, POINTS.value) * cdiv(weight.shape[0], block)
-    launch(_mix_kernel, programs, out, spectrum, weight, bias, height, columns, *weight.shape, block, finish)
+    launch(
+        _mix_kernel,
+        programs,
+        out,
+        spectrum,
+        weight,
+        bias,
+        height,
+        columns,
+        *weight.shape,
+        block,
+        finish,
+    )
 
 
 @triton.jit(do_not_specialize=SIDES)
-def _hermitian_kernel(edges: tl.tuple, height: tl.tensor, width: tl.tensor, PARTS: tl.constexpr) -> None:
+def _hermitian_kernel(
+    edges: tl.tuple, height: tl.tensor, width: tl.tensor, PARTS: tl.constexpr
+) -> None:
     """A program owns some rows of the upper half, and their mirror images."""
     here = pixel_block(tl.program_id(0), height // 2 + 1, width, POINTS)
     there = here[0], tl.where(here[1] == 0, 0, height - here[1]), here[2], here[3]
@@ -98,6 +116,15 @@ def _weight_kernel(
 
 
 def spectral_weight_parts(parts: Tensor, spectrum: Tensor, passed: Tensor, width: int) -> None:
-    (batch, height, columns), outputs, inputs = spectrum.shape[:3], parts.shape[1], parts.shape[2] - 1
-    programs, blocks = len(parts) * cdiv(outputs, 32) * cdiv(inputs, 32), batch * cdiv(height * columns, POINTS.value)
-    launch(_weight_kernel, programs, parts, spectrum, passed, height, width, blocks, outputs, inputs)
+    (batch, height, columns), outputs, inputs = (
+        spectrum.shape[:3],
+        parts.shape[1],
+        parts.shape[2] - 1,
+    )
+    programs, blocks = (
+        len(parts) * cdiv(outputs, 32) * cdiv(inputs, 32),
+        batch * cdiv(height * columns, POINTS.value),
+    )
+    launch(
+        _weight_kernel, programs, parts, spectrum, passed, height, width, blocks, outputs, inputs
+    )

@@ -77,8 +77,17 @@ def address(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.te
 
 
 @triton.jit
-def read(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def read(
+    tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
     return tl.load(address(tensor, leading, rows, columns), mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def fresh(index: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """`index` itself, as `count` is never negative. The compiler cannot tell, so it makes the
+    tiles' addresses anew. Kept across a loop they would spill."""
+    return index + (count >> 31) * WIDTH
 
 
 @triton.jit
@@ -95,7 +104,14 @@ def read_row(tensor: tl.tuple, row: tl.tensor, columns: tl.tensor, mask: tl.tens
 
 
 @triton.jit
-def write(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, values: tl.tensor) -> None:
+def write(
+    tensor: tl.tuple,
+    leading: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    values: tl.tensor,
+) -> None:
     tl.store(address(tensor, leading, rows, columns), values, mask)
 
 
@@ -110,8 +126,17 @@ def read_vector(tensor: tl.tuple, columns: tl.tensor, count: tl.tensor) -> tl.te
 
 
 @triton.jit
-def read_matrix(tensor: tl.tuple, leading: tl.tuple, rows: tl.tensor, height: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
-    return read(tensor, leading, rows, columns, (rows < height)[:, None] & (columns < width)[None, :])
+def read_matrix(
+    tensor: tl.tuple,
+    leading: tl.tuple,
+    rows: tl.tensor,
+    height: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    return read(
+        tensor, leading, rows, columns, (rows < height)[:, None] & (columns < width)[None, :]
+    )
 
 
 def needs_exact_products(x: Tensor) -> bool:

@@ -20,14 +20,15 @@ from .norm import channel_norm, standardise
 from .tiles import (
     cdiv,
     dot_side,
+    fresh,
     launch,
     needs_exact_products,
     normal_mass,
     origin,
     packed,
-    read_row,
     product,
     read_matrix,
+    read_row,
     read_vector,
     sigmoid,
 )
@@ -41,7 +42,16 @@ BAND_VALUES = 1 << 25  # of the wide tensor
 
 
 @triton.jit
-def _expand(staged: tl.tensor, normed: tl.tensor, on_map: tl.tensor, weights: tl.tuple, e: tl.tensor, end: tl.tensor, C: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
+def _expand(
+    staged: tl.tensor,
+    normed: tl.tensor,
+    on_map: tl.tensor,
+    weights: tl.tuple,
+    e: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tl.tensor:
     """The depthwise convolution's channels e. On the halo it is rubbish, which nothing uses."""
     matrix = read_matrix(weights.in_weight, (), e, end, tl.arange(0, normed.shape[1]), C)
     wide = product(normed, tl.trans(matrix), EXACT) + read_vector(weights.in_bias, e, end)
@@ -75,15 +85,19 @@ def _window_kernel(
     RESIDUAL: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> None:
-    p, c, job = tl.arange(0, PATCH_ROWS * PATCH_COLUMNS), tl.arange(0, BLOCK), tl.program_id(0)
+    p, job = tl.arange(0, PATCH_ROWS * PATCH_COLUMNS), tl.program_id(0)
     row, column = p // PATCH_COLUMNS, p % PATCH_COLUMNS
     staged = packed(origin(scratch, (job,)), MARGIN + p, 16)
     inside = (row > 0) & (row < PATCH_ROWS - 1) & (column > 0) & (column < PATCH_COLUMNS - 1)
     down, across = tl.cdiv(height, PATCH_ROWS - 2), tl.cdiv(width, PATCH_COLUMNS - 2)
     while job < jobs:
-        top, left = job // across % down * (PATCH_ROWS - 2) - 1, job % across * (PATCH_COLUMNS - 2) - 1
+        top, left = (
+            job // across % down * (PATCH_ROWS - 2) - 1,
+            job % across * (PATCH_COLUMNS - 2) - 1,
+        )
         patch = shifted((job // across // down, row, column, p >= 0), top, left, height, width)
         own = patch[0], patch[1], patch[2], patch[3] & inside
+        c = fresh(tl.arange(0, BLOCK), job, BLOCK)
         normed = read_pixels(x, patch, c, C)
         if norm_weight is not None:
             unit, _ = standardise(normed, c, eps, C, False)
@@ -99,6 +113,7 @@ def _window_kernel(
                 matrix = read_matrix(weights.out_weight, (), c, OUTPUTS, e, HIDDEN)
                 total += product(gate * normal_mass(gate) * value, tl.trans(matrix), EXACT)
         if weights.out_weight is not None:
+            c = fresh(c, jobs - job, BLOCK)
             if RESIDUAL:
                 total += read_pixels(x, own, c, C)
             write_pixels(out, own, c, OUTPUTS, total)
@@ -111,7 +126,11 @@ def _bands(x: Tensor, wide: int) -> Iterator[tuple[slice, slice, slice]]:
     rows = max(16, BAND_VALUES // (batch * width * wide))
     for top in range(0, height, rows):
         first, count = max(0, top - 1), min(rows, height - top)
-        yield slice(top, top + rows), slice(first, top + rows + 1), slice(top - first, top - first + count)
+        yield (
+            slice(top, top + rows),
+            slice(first, top + rows + 1),
+            slice(top - first, top - first + count),
+        )
 
 
 def _prepared(weights: Any, dtype: torch.dtype | None = None) -> Any:
@@ -146,7 +165,12 @@ def window_forward(out: Tensor, x: Tensor, norm: Any, weights: Any, residual: bo
     if widest > WIDEST_FUSED:
         return _banded_forward(out, x, norm, weights, residual)
     jobs = batch * cdiv(height, PATCH_ROWS.value - 2) * cdiv(width, PATCH_COLUMNS.value - 2)
-    scratch = x.new_empty(min(jobs, PROGRAMS), (PATCH_ROWS.value * PATCH_COLUMNS.value + 2 * MARGIN.value) * 16, dtype=torch.float32)
+    scratch = x.new_empty(
+        min(jobs, PROGRAMS),
+        (PATCH_ROWS.value * PATCH_COLUMNS.value + 2 * MARGIN.value) * 16,
+        dtype=torch.float32,
+    )
+    x = x if x.stride(3) == 1 else x.contiguous()
     tensors = out, x, scratch, _prepared(weights), norm.weight, norm.bias
     sizes = height, width, jobs, channels, len(weights.in_weight) // (1 + gated), out.shape[3]
     constants = dot_side(widest, WIDEST_FUSED), residual, needs_exact_products(x)
@@ -155,7 +179,8 @@ def window_forward(out: Tensor, x: Tensor, norm: Any, weights: Any, residual: bo
 
 def window_backward(dx: Tensor, grads: Any, x: Tensor, weights: Any, dy: Tensor) -> None:
     """A band with its halo is a map of its own, whose incoming gradient is zero on the halo."""
-    weights, totals = _prepared(weights, dy.dtype), [0] * 5
+    weights = _prepared(weights, dy.dtype)
+    totals: list[Any] = [0] * 5
     dx.zero_()
     for own, around, inner in _bands(x, len(weights.in_weight)):
         band = x[:, around].to(dy.dtype)
@@ -167,7 +192,12 @@ def window_backward(dx: Tensor, grads: Any, x: Tensor, weights: Any, dy: Tensor)
         activate(hidden, wide, weights.depthwise, weights.depthwise_bias, dconv)
         vectors = transpose_convolution(wide, dconv, weights.depthwise)
         dx[:, around] += wide @ weights.in_weight
-        parts = [wide.flatten(0, 2).T @ band.flatten(0, 2), vectors[10], vectors[1:10].T, vectors[0]]
+        parts = [
+            wide.flatten(0, 2).T @ band.flatten(0, 2),
+            vectors[10],
+            vectors[1:10].T,
+            vectors[0],
+        ]
         if weights.out_weight is not None:
             parts.append(incoming.flatten(0, 2).T @ hidden.flatten(0, 2))
         totals = [total + part.float() for total, part in zip(totals, parts, strict=False)]

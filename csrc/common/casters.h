@@ -63,7 +63,8 @@ struct type_caster<scanfuse::View> {
     value.rank = int(shape.size());
     for (int axis = 0; axis < value.rank; ++axis) {
       value.shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));
-      if (value.shape[axis] != 1) value.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(stride.ptr(), axis));
+      if (value.shape[axis] != 1)
+        value.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(stride.ptr(), axis));
     }
     return true;
   }

@@ -12,8 +12,10 @@ struct Region {
   i64 top, left, height, width;
 
   SF_INLINE Region(i64 index, i64 fold, i64 map_height, i64 map_width)
-      : top(index / fold * map_height / fold), left(index % fold * map_width / fold),
-        height((index / fold + 1) * map_height / fold - top), width((index % fold + 1) * map_width / fold - left) {}
+      : top(index / fold * map_height / fold),
+        left(index % fold * map_width / fold),
+        height((index / fold + 1) * map_height / fold - top),
+        width((index % fold + 1) * map_width / fold - left) {}
 
   SF_INLINE i64 pixels() const { return height * width; }
 };

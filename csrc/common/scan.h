@@ -17,7 +17,8 @@ struct Walk {
   i64 width;   // without `order`: the map's width for the built-in four, or 0 for a sequence
 
   SF_INLINE i64 position(i64 b, i64 k, i64 step, i64 length) const {
-    if (order) return order.as<i64>()[b * order.stride[0] + k * order.stride[1] + step * order.stride[2]];
+    if (order)
+      return order.as<i64>()[b * order.stride[0] + k * order.stride[1] + step * order.stride[2]];
     if (width == 0) return step;
     if (k >= 2) step = length - 1 - step;
     if (k % 2 == 0) return step;

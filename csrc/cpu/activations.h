@@ -9,7 +9,8 @@ namespace scanfuse {
 // Exactly 1 at 0, and unbiased near it, so that slow states do not drift.
 SF_INLINE Vec exp2(Vec x) {
   const auto near_zero = [](Vec f) {
-    return polynomial(f, 1.f, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151264f, 0.00132647271f);
+    return polynomial(f, 1.f, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151264f,
+                      0.00132647271f);
   };
 #if defined(__AVX512F__)
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
@@ -34,8 +35,8 @@ SF_INLINE Vec softplus(Vec x) { return softplus_with_slope(x).value; }
 
 // The normal distribution's mass beyond t, for t in [0, 6].
 SF_INLINE Vec normal_tail(Vec t) {
-  return exp2(polynomial(t, -0.999999547f, -1.15112886f, -0.459014018f, -0.0530703703f, 0.00785383269f,
-                         -0.000699171872f, 2.50348038e-05f));
+  return exp2(polynomial(t, -0.999999547f, -1.15112886f, -0.459014018f, -0.0530703703f,
+                         0.00785383269f, -0.000699171872f, 2.50348038e-05f));
 }
 
 // The exact one, x·Φ(x).

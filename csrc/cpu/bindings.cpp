@@ -6,13 +6,16 @@
 namespace pybind11::detail {
 
 template <>
-struct type_caster<scanfuse::Norm> : scanfuse::StructCaster<scanfuse::Norm, View, View, bool, float> {};
+struct type_caster<scanfuse::Norm>
+    : scanfuse::StructCaster<scanfuse::Norm, View, View, bool, float> {};
 
 template <>
-struct type_caster<scanfuse::GateWeights> : scanfuse::StructCaster<scanfuse::GateWeights, View, View, View, View, View> {};
+struct type_caster<scanfuse::GateWeights>
+    : scanfuse::StructCaster<scanfuse::GateWeights, View, View, View, View, View> {};
 
 template <>
-struct type_caster<scanfuse::WindowWeights> : scanfuse::StructCaster<scanfuse::WindowWeights, View, View, View, View, View> {};
+struct type_caster<scanfuse::WindowWeights>
+    : scanfuse::StructCaster<scanfuse::WindowWeights, View, View, View, View, View> {};
 
 template <>
 struct type_caster<scanfuse::Axis> : scanfuse::StructCaster<scanfuse::Axis, View, View> {};

@@ -11,13 +11,14 @@
 namespace scanfuse {
 namespace {
 
-constexpr i64 kBlock = 64;     // pixels
-constexpr i64 kShare = 4096;   // pixels of a region that a thread takes at once
+constexpr i64 kBlock = 64;    // pixels
+constexpr i64 kShare = 4096;  // pixels of a region that a thread takes at once
 
 template <class T>
 SF_INLINE void move(T* to, i64 to_step, const T* from, i64 from_step, i64 count) {
   if (to_step == 1 && from_step == 1) std::copy_n(from, count, to);
-  else for (i64 i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
+  else
+    for (i64 i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
 }
 
 // A block of pixels of one region of one batch item.
@@ -36,18 +37,24 @@ struct Block {
   SF_INLINE void for_runs(const View& plane, Body body) const {
     for (i64 p = 0, y = y0, x = x0, count; p < pixels.count; p += count, ++y, x = 0) {
       count = std::min(pixels.count - p, region.width - x);
-      body(p, plane.as<T>() + (region.top + y) * plane.stride[0] + (region.left + x) * plane.stride[1], plane.stride[1], count);
+      body(p,
+           plane.as<T>() + (region.top + y) * plane.stride[0] + (region.left + x) * plane.stride[1],
+           plane.stride[1], count);
     }
   }
 
   template <class T>
   void get(T* values, const View& plane) const {
-    for_runs<T>(plane, [&](i64 p, const T* element, i64 step, i64 count) { move(values + p, 1, element, step, count); });
+    for_runs<T>(plane, [&](i64 p, const T* element, i64 step, i64 count) {
+      move(values + p, 1, element, step, count);
+    });
   }
 
   template <class T>
   void put(const View& plane, const T* values) const {
-    for_runs<T>(plane, [&](i64 p, T* element, i64 step, i64 count) { move(element, step, values + p, 1, count); });
+    for_runs<T>(plane, [&](i64 p, T* element, i64 step, i64 count) {
+      move(element, step, values + p, 1, count);
+    });
   }
 };
 
@@ -55,8 +62,11 @@ struct Shares {
   i64 height, width, fold, per_region, count;
 
   Shares(const View& maps, i64 fold)
-      : height(maps.shape[1]), width(maps.shape[2]), fold(fold),
-        per_region(ceil_div(largest(), kShare)), count(maps.shape[0] * fold * fold * per_region) {
+      : height(maps.shape[1]),
+        width(maps.shape[2]),
+        fold(fold),
+        per_region(ceil_div(largest(), kShare)),
+        count(maps.shape[0] * fold * fold * per_region) {
     if (count < thread_count() && largest() >= 4 * kBlock) per_region *= 4, count *= 4;
   }
 
@@ -69,14 +79,16 @@ struct Shares {
     const Region region(index, fold, height, width);
     const i64 blocks = ceil_div(region.pixels(), kBlock);
     for (i64 i = blocks * part / per_region; i < blocks * (part + 1) / per_region; ++i)
-      body(Block{share / per_region / (fold * fold), index, region, block(i * kBlock, kBlock, region.pixels())});
+      body(Block{share / per_region / (fold * fold), index, region,
+                 block(i * kBlock, kBlock, region.pixels())});
   }
 };
 
 // The (heads·K, C) matrix of a block's region in a (batch, regions, heads·K, C) tensor.
 class RegionMatrix : public Scratch {
  public:
-  explicit RegionMatrix(const View& tensor) : Scratch(tensor.shape[2], tensor.shape[3]), tensor_(tensor) {}
+  explicit RegionMatrix(const View& tensor)
+      : Scratch(tensor.shape[2], tensor.shape[3]), tensor_(tensor) {}
 
   void load_for(const Block& block) {
     if (block.b == b_ && block.index == index_) return;
@@ -90,7 +102,8 @@ class RegionMatrix : public Scratch {
 };
 
 // An index that is no centroid's gives its pixel no score.
-void read_scores(Tile dense, const Block& block, const View& scores, const View& indices, i64 rows) {
+void read_scores(Tile dense, const Block& block, const View& scores, const View& indices,
+                 i64 rows) {
   const i64 planes = scores.shape[1], centroids = rows / planes;
   alignas(64) float values[kBlock] = {};
   IntVec chosen[kBlock / kLanes] = {};
@@ -98,30 +111,35 @@ void read_scores(Tile dense, const Block& block, const View& scores, const View&
     block.get(values, scores[block.b][plane]);
     if (indices) block.get(reinterpret_cast<std::int32_t*>(chosen), indices[block.b][plane]);
     for_vectors(centroids, kBlock, [&](i64 k, i64 p) {
-      store(dense[plane * centroids + k] + p, chosen[p / kLanes] == int(k) ? load(values + p) : Vec{});
+      store(dense[plane * centroids + k] + p,
+            chosen[p / kLanes] == int(k) ? load(values + p) : Vec{});
     });
   }
 }
 
 void fill_rows(Tile tile, i64 rows, const float* values, i64 step) {
-  for_vectors(rows, kBlock, [&](i64 row, i64 p) { store(tile[row] + p, splat(values[row * step])); });
+  for_vectors(rows, kBlock,
+              [&](i64 row, i64 p) { store(tile[row] + p, splat(values[row * step])); });
 }
 
 }  // namespace
 
-void cluster_match(const View& scores, const View& indices, const View& norms, const View& x, const View& probes,
-                   const View& probe_bias, const View& key_weight, const View& key_bias, const View& signs, i64 fold) {
+void cluster_match(const View& scores, const View& indices, const View& norms, const View& x,
+                   const View& probes, const View& probe_bias, const View& key_weight,
+                   const View& key_bias, const View& signs, i64 fold) {
   const Shares shares(x, fold);
   const Range channels = all_columns(x);
-  const i64 rows = probes.shape[2], heads = (norms ? norms : scores).shape[1], centroids = rows / heads;
+  const i64 rows = probes.shape[2], heads = (norms ? norms : scores).shape[1],
+            centroids = rows / heads;
   const i64 keys = key_weight ? key_weight.shape[0] : channels.count, depth = keys / heads;
   const Scratch key_matrix = read_all(key_weight), key_shift = read_all(key_bias);
 
   parallel_for(shares.count, shares.grain((rows + 8 + (key_weight ? keys : 0)) * channels.count), [&](i64 begin, i64 end) {
-    const Scratch spare(kBlock, channels.count), lanes(channels.count, kBlock), dots(rows, kBlock), key(key_weight ? depth : 0, kBlock);
+    const Scratch spare(kBlock, channels.count), lanes(channels.count, kBlock), dots(rows, kBlock),
+        key(key_weight ? depth : 0, kBlock);
     RegionMatrix probe(probes);
     Lookahead ahead;
-    const auto match = [&](const Block& block) {
+  const auto match = [&](const Block& block) {
       const i64 count = block.pixels.count;
       const View map = block.of(x);
       transpose(lanes, borrow(map, block.pixels, channels, spare), count, channels.count);
@@ -143,7 +161,7 @@ void cluster_match(const View& scores, const View& indices, const View& norms, c
           Vec squares[kBlock / kLanes] = {};
           for (i64 i = 0; i < depth; ++i) {
             const float shift = key_bias ? key_shift.data[head * depth + i] : 0.f;
-            SF_UNROLL for (int j = 0; j < kBlock / kLanes; ++j) {
+  SF_UNROLL for (int j = 0; j < kBlock / kLanes; ++j) {
               const Vec v = load(f[i] + j * kLanes) + shift;
               squares[j] += v * v;
             }

@@ -13,7 +13,9 @@ struct Complex {
   SF_INLINE Complex operator+(Complex o) const { return {re + o.re, im + o.im}; }
   SF_INLINE Complex operator-(Complex o) const { return {re - o.re, im - o.im}; }
   SF_INLINE Complex operator*(float s) const { return {re * s, im * s}; }
-  SF_INLINE Complex times(const float* w) const { return {re * w[0] - im * w[1], re * w[1] + im * w[0]}; }
+  SF_INLINE Complex times(const float* w) const {
+    return {re * w[0] - im * w[1], re * w[1] + im * w[0]};
+  }
   SF_INLINE Complex minus_i_times(Complex o) const { return {re + o.im, im - o.re}; }
   SF_INLINE Complex plus_i_times(Complex o) const { return {re - o.im, im + o.re}; }
 };
@@ -51,7 +53,7 @@ void small_radix(float* data, i64 blocks, i64 gap, const float* twiddles) {
     for (i64 j = 0; j < gap; ++j) {
       float* const first = data + j * Fft::kPitch;
       Complex x[Radix];
-      SF_UNROLL for (int q = 0; q < Radix; ++q) x[q] = Complex::at(first + q * step);
+  SF_UNROLL for (int q = 0; q < Radix; ++q) x[q] = Complex::at(first + q * step);
       butterfly(x);
       if (j > 0) SF_UNROLL for (int k = 1; k < Radix; ++k) x[k] = x[k].times(twiddles + 2 * (j * Radix + k));
       SF_UNROLL for (int k = 0; k < Radix; ++k) x[k].put(first + k * step);

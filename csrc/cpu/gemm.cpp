@@ -7,7 +7,8 @@ namespace {
 
 template <int Height, int Vectors>
 SF_INLINE void multiply_block(Tile out, const float* left, i64 row_stride, i64 depth_stride,
-                              const float* right, i64 pitch, i64 depth, Tile start, Lookahead* ahead) {
+                              const float* right, i64 pitch, i64 depth, Tile start,
+                              Lookahead* ahead) {
   Vec sums[Height][Vectors];
   SF_UNROLL for (int i = 0; i < Height; ++i)
     SF_UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] = start.data ? load(start[i] + j * kLanes) : Vec{};

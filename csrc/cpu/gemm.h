@@ -26,7 +26,8 @@ struct Right {
   const float* data;
   i64 pitch, panel_stride;
 
-  Right(Tile tile, i64 panel_stride = kPanel) : data(tile.data), pitch(tile.pitch), panel_stride(panel_stride) {}
+  Right(Tile tile, i64 panel_stride = kPanel)
+      : data(tile.data), pitch(tile.pitch), panel_stride(panel_stride) {}
 };
 
 // A (depth, columns) matrix with each panel contiguous, for weights that serve many products.
@@ -36,11 +37,14 @@ class PackedMatrix {
   PackedMatrix(i64 depth, i64 columns)
       : depth_(depth), panels_(ceil_div(columns, kPanel) * depth, std::min(columns, kPanel)) {}
   explicit PackedMatrix(const View& matrix) : PackedMatrix(matrix.shape[0], matrix.shape[1]) {
-    for (i64 c = 0; c < matrix.shape[1]; c += kPanel) read(matrix, all_rows(matrix), block(c, kPanel, matrix.shape[1]), at(0, c));
+    for (i64 c = 0; c < matrix.shape[1]; c += kPanel)
+      read(matrix, all_rows(matrix), block(c, kPanel, matrix.shape[1]), at(0, c));
   }
 
   // Valid up to the end of that column's panel.
-  Tile at(i64 row, i64 column) const { return panels_.from(column / kPanel * depth_ + row, column % kPanel); }
+  Tile at(i64 row, i64 column) const {
+    return panels_.from(column / kPanel * depth_ + row, column % kPanel);
+  }
 
   // The matrix from a row and from a panel's first column.
   Right from(i64 row, i64 column = 0) const { return {at(row, column), depth_ * panels_.pitch}; }
@@ -61,12 +65,15 @@ inline Tile starting_point(Tile out, const View& residual, Range rows, const flo
   const Range columns = all_columns(residual);
   const Tile start = borrow(residual, rows, columns, out);
   if (!bias) return start;
-  for_vectors(rows.count, columns.count, [=](i64 p, i64 c) { store(out[p] + c, load(start[p] + c) + load(bias + c)); });
+  for_vectors(rows.count, columns.count,
+              [=](i64 p, i64 c) { store(out[p] + c, load(start[p] + c) + load(bias + c)); });
   return out;
 }
 
-// out = start + left @ right, over `columns` padded to whole vectors. `start` may be `out`, or null.
-void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start = {}, Lookahead* ahead = nullptr);
+// out = start + left @ right, over `columns` padded to whole vectors. `start` may be `out`, or
+// null.
+void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start = {},
+          Lookahead* ahead = nullptr);
 
 // About how many requests such a product makes of `ahead`.
 constexpr i64 kDepthPerRequest = 16;

@@ -24,7 +24,8 @@ struct Runs {
       const i64 pair[] = {*axis.cells[i][0].as<i64>(), *axis.cells[i][1].as<i64>()};
       if (i == 0 || pair[0] != cells[0].back() || pair[1] != cells[1].back())
         first.push_back(i), cells[0].push_back(pair[0]), cells[1].push_back(pair[1]);
-      for (int side = 0; side < 2; ++side) offsets[side].push_back(*axis.offsets[i][side].as<float>());
+      for (int side = 0; side < 2; ++side)
+        offsets[side].push_back(*axis.offsets[i][side].as<float>());
     }
     first.push_back(count);
   }
@@ -43,12 +44,14 @@ struct Stage {
 struct Stages : std::vector<Stage> {
   i64 columns = 0;
 
-  Stages(const std::vector<View>& weights, i64 b, i64 channels) : std::vector<Stage>(weights.size()) {
+  Stages(const std::vector<View>& weights, i64 b, i64 channels)
+      : std::vector<Stage>(weights.size()) {
     for (std::size_t s = 0; s < size(); ++s) {
       const View matrix = weights[s][b];
       Stage& stage = (*this)[s];
       stage.width = matrix.shape[1], stage.column = columns;
-      for (int corner = 0; corner < 4; ++corner) stage.corners[corner] = PackedMatrix(narrow(matrix, 0, {corner * channels, channels}));
+      for (int corner = 0; corner < 4; ++corner)
+        stage.corners[corner] = PackedMatrix(narrow(matrix, 0, {corner * channels, channels}));
       stage.vectors = read_all(narrow(matrix, 0, {4 * channels, Stage::kVectors}));
       stage.earlier = PackedMatrix(narrow(matrix, 0, {4 * channels + Stage::kVectors, columns}));
       columns += stage.width;
@@ -67,16 +70,23 @@ void activate(Tile tile, i64 rows, i64 columns) {
 
 class Pass {
  public:
-  Pass(const View& features, const Axis& rows, const Axis& columns, const std::vector<View>& weights)
-      : features(features), weights(weights), rows(rows), columns(columns), channels(features.shape[3]),
-        tables_per_row(ceil_div(this->columns.size(), kPatches)), slots(this->rows.size() * tables_per_row, 1) {}
+  Pass(const View& features, const Axis& rows, const Axis& columns,
+       const std::vector<View>& weights)
+      : features(features),
+        weights(weights),
+        rows(rows),
+        columns(columns),
+        channels(features.shape[3]),
+        tables_per_row(ceil_div(this->columns.size(), kPatches)),
+        slots(this->rows.size() * tables_per_row, 1) {}
 
   // Calls finish(slot, pixels, the last stage before any activation) for each block of item b.
   template <class Finish>
   void run(i64 b, Finish finish) const {
     const Stages stages(weights, b, channels);
     slots.run([&](i64 slot, i64 begin, i64 end) {
-      const Scratch cells(kPatches, channels), table(4 * kPatches, stages.columns + kLanes), values(kPixels, stages.columns + kLanes);
+      const Scratch cells(kPatches, channels), table(4 * kPatches, stages.columns + kLanes),
+          values(kPixels, stages.columns + kLanes);
       Pixels pixels;
       const auto flush = [&] {
         evaluate(stages, pixels, table, values);
@@ -85,15 +95,20 @@ class Pass {
       };
       for (i64 i = begin; i < end; ++i) {
         const i64 run = i / tables_per_row, part = i % tables_per_row;
-        const i64 first = columns.size() * part / tables_per_row, count = columns.size() * (part + 1) / tables_per_row - first;
+        const i64 first = columns.size() * part / tables_per_row,
+                  count = columns.size() * (part + 1) / tables_per_row - first;
         for (int corner = 0; corner < 4; ++corner) {
-          read(features[b][rows.cells[corner / 2][run]], Rows::listed(&columns.cells[corner % 2][first], count), {0, channels}, cells);
-          for (const Stage& stage : stages) gemm(table.from(corner * kPatches, stage.column), cells, stage.corners[corner], count, channels, stage.width);
+          read(features[b][rows.cells[corner / 2][run]],
+               Rows::listed(&columns.cells[corner % 2][first], count), {0, channels}, cells);
+          for (const Stage& stage : stages)
+            gemm(table.from(corner * kPatches, stage.column), cells, stage.corners[corner], count,
+                 channels, stage.width);
         }
         for (i64 patch = 0; patch < count; ++patch)
           for (i64 y = rows.first[run]; y < rows.first[run + 1]; ++y)
             for (i64 x = columns.first[first + patch]; x < columns.first[first + patch + 1]; ++x) {
-              pixels.y[pixels.count] = y, pixels.x[pixels.count] = x, pixels.patch[pixels.count] = patch;
+              pixels.y[pixels.count] = y, pixels.x[pixels.count] = x,
+              pixels.patch[pixels.count] = patch;
               if (++pixels.count == kPixels) flush();
             }
         if (pixels.count > 0) flush();
@@ -112,15 +127,18 @@ class Pass {
     float factors[kPixels][8];
     for (i64 p = 0; p < pixels.count; ++p) {
       float *f = factors[p], total = 0.f;
-      for (int side = 0; side < 2; ++side) f[4 + side] = rows.offsets[side][pixels.y[p]], f[6 + side] = columns.offsets[side][pixels.x[p]];
-      for (int corner = 0; corner < 4; ++corner) total += f[3 - corner] = __builtin_fabsf(f[4 + corner / 2] * f[6 + corner % 2]) + 1e-9f;
+      for (int side = 0; side < 2; ++side)
+        f[4 + side] = rows.offsets[side][pixels.y[p]],
+              f[6 + side] = columns.offsets[side][pixels.x[p]];
+      for (int corner = 0; corner < 4; ++corner)
+        total += f[3 - corner] = __builtin_fabsf(f[4 + corner / 2] * f[6 + corner % 2]) + 1e-9f;
       for (int corner = 0; corner < 4; ++corner) f[corner] /= total;
     }
     for (const Stage& stage : stages) {
       const Tile out = values.from(0, stage.column), vectors = stage.vectors;
       for (i64 p = 0; p < pixels.count; ++p) {
         Vec f[8];
-        SF_UNROLL for (int i = 0; i < 8; ++i) f[i] = splat(factors[p][i]);
+    SF_UNROLL for (int i = 0; i < 8; ++i) f[i] = splat(factors[p][i]);
         const Tile corners{table[pixels.patch[p]] + stage.column, kPatches * table.pitch};
         for (i64 c = 0, width = stage.width; c < width; c += kLanes) {
           Vec sum = load(vectors[4] + c);

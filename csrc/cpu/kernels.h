@@ -13,9 +13,10 @@ void matmul(const View& out, const View& x, const View& weight, bool add);
 void outer_sum(const View& out, const View& x, const View& y);
 void pixel_sum(const View& out, const View& x);
 
-void pointwise(const View& out, const View& x, const View& other, const View& other_scale, const View& weight,
-               const View& bias, const View& residual, bool relu);
-void conv3x3(const View& out, const View& x, const View& weight, const View& bias, const View& residual, bool relu);
+void pointwise(const View& out, const View& x, const View& other, const View& other_scale,
+               const View& weight, const View& bias, const View& residual, bool relu);
+void conv3x3(const View& out, const View& x, const View& weight, const View& bias,
+             const View& residual, bool relu);
 void conv3x3_backward(const View& dweight, const View& x, const View& dy);
 
 struct Norm {
@@ -24,50 +25,64 @@ struct Norm {
   float eps;
 };
 void channel_norm(const View& out, const View& x, const Norm& norm);
-void channel_norm_backward(const View& dx, const View& dweight, const View& dbias, const View& x, const Norm& norm,
-                           const View& dy, const View& extra);
+void channel_norm_backward(const View& dx, const View& dweight, const View& dbias, const View& x,
+                           const Norm& norm, const View& dy, const View& extra);
 
 struct GateWeights {
   View shift, gate_weight, gate_bias, out_weight, out_bias;
 };
-void norm_gate(const View& out, const View& y, const View& x, const Norm& norm, const GateWeights& weights, const View& residual);
+void norm_gate(const View& out, const View& y, const View& x, const Norm& norm,
+               const GateWeights& weights, const View& residual);
 
 struct WindowWeights {
   View in_weight, in_bias, depthwise, depthwise_bias, out_weight;
 };
-void window_forward(const View& out, const View& x, const Norm& norm, const WindowWeights& weights, bool residual);
-void window_backward(const View& dx, const WindowWeights& grads, const View& x, const WindowWeights& weights, const View& dy);
+void window_forward(const View& out, const View& x, const Norm& norm, const WindowWeights& weights,
+                    bool residual);
+void window_backward(const View& dx, const WindowWeights& grads, const View& x,
+                     const WindowWeights& weights, const View& dy);
 
 void modulator_pools(const View& pools, const View& gate, const View& x, const View& weight);
-void modulator_pools_backward(const View& dx, const View& dweight, const View& x, const View& weight, const View& pools, const View& dpools, const View& dlogits);
+void modulator_pools_backward(const View& dx, const View& dweight, const View& x,
+                              const View& weight, const View& pools, const View& dpools,
+                              const View& dlogits);
 
-void soft_scores(const View& gates, const View& shares, const View& dots, const View& factors, const View& shift);
-void soft_scores_backward(const View& ddots, const View& dfactors, const View& dshift, const View& dots, const View& factors, const View& gates, const View& shares, const View& dgates, const View& dshares);
+void soft_scores(const View& gates, const View& shares, const View& dots, const View& factors,
+                 const View& shift);
+void soft_scores_backward(const View& ddots, const View& dfactors, const View& dshift,
+                          const View& dots, const View& factors, const View& gates,
+                          const View& shares, const View& dgates, const View& dshares);
 
-void cluster_match(const View& scores, const View& indices, const View& norms, const View& x, const View& probes,
-                   const View& probe_bias, const View& key_weight, const View& key_bias, const View& signs, i64 fold);
-void cluster_gather(const View& sums, const View& totals, const View& x, const View& scores, const View& indices, i64 fold);
-void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices, i64 fold);
+void cluster_match(const View& scores, const View& indices, const View& norms, const View& x,
+                   const View& probes, const View& probe_bias, const View& key_weight,
+                   const View& key_bias, const View& signs, i64 fold);
+void cluster_gather(const View& sums, const View& totals, const View& x, const View& scores,
+                    const View& indices, i64 fold);
+void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices,
+                    i64 fold);
 
 bool has_fft(i64 height, i64 width);
 void rfft_rows(const View& spectrum, const View& x);
 void irfft_rows(const View& out, const View& spectrum);
-void spectral_mix(const View& out, const View& spectrum, const View& weight, const View& bias, i64 width);
-void spectral_mix_backward(const View& dspectrum, const View& dweight, const View& dbias, const View& spectrum, const View& dout, const View& weight,
+void spectral_mix(const View& out, const View& spectrum, const View& weight, const View& bias,
+                  i64 width);
+void spectral_mix_backward(const View& dspectrum, const View& dweight, const View& dbias,
+                           const View& spectrum, const View& dout, const View& weight,
                            const View& bias, i64 width);
 
 struct Axis {
   View cells, offsets;
 };
-void head_moments(const View& moments, const View& features, const Axis& rows, const Axis& columns, const std::vector<View>& stages);
-void head_output(const View& out, const View& features, const Axis& rows, const Axis& columns, const std::vector<View>& stages,
-                 const View& weight, const View& bias);
+void head_moments(const View& moments, const View& features, const Axis& rows, const Axis& columns,
+                  const std::vector<View>& stages);
+void head_output(const View& out, const View& features, const Axis& rows, const Axis& columns,
+                 const std::vector<View>& stages, const View& weight, const View& bias);
 
 constexpr i64 kScanChunk = 64;     // steps between the states that the forward pass keeps
 constexpr i64 kScanRowAlign = 16;  // their channels are padded alike on every instruction set
-void scan_forward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& y, const View& last,
-                  const View& saved);
-void scan_backward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& saved, const View& dy,
-                   const View& dlast, const ScanTensors& grads);
+void scan_forward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& y,
+                  const View& last, const View& saved);
+void scan_backward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& saved,
+                   const View& dy, const View& dlast, const ScanTensors& grads);
 
 }  // namespace scanfuse

@@ -16,22 +16,29 @@ struct Planes {
   const i64 count, height, width;
   Scratch values;
 
-  Planes(i64 count, const View& x) : count(count), height(x.shape[1]), width(x.shape[2]), values(Scratch::zeros(count * x.shape[0] * height, width + 2 * kLanes + kReach)) {}
+  Planes(i64 count, const View& x)
+      : count(count),
+        height(x.shape[1]),
+        width(x.shape[2]),
+        values(Scratch::zeros(count * x.shape[0] * height, width + 2 * kLanes + kReach)) {}
 
   float* at(i64 row, i64 plane = 0) const { return values[count * row + plane] + kReach; }
   void end_row(i64 row, i64 plane) const { std::fill_n(at(row, plane) + width, kLanes, 0.f); }
 
-  // Calls body(i, the row i − kReach below this one, from kReach pixels to the left) inside the map.
+  // Calls body(i, the row i − kReach below this one, from kReach pixels to the left) inside the
+  // map.
   template <class Body>
   SF_INLINE void for_window(i64 row, i64 plane, Body body) const {
-    for (i64 y = row % height, i = std::max<i64>(0, kReach - y); i < std::min(kSide, height + kReach - y); ++i) body(i, at(row + i - kReach, plane) - kReach);
+    for (i64 y = row % height, i = std::max<i64>(0, kReach - y);
+         i < std::min(kSide, height + kReach - y); ++i)
+      body(i, at(row + i - kReach, plane) - kReach);
   }
 
   template <bool Flipped>
   SF_INLINE Vec convolve(i64 row, i64 plane, i64 p, Tile taps) const {
     Vec sums[kSide] = {};
     for_window(row, plane, [&](i64 i, const float* line) {
-      SF_UNROLL for (int j = 0; j < kSide; ++j) sums[j] += load(line + p + j) * (Flipped ? taps[kSide - 1 - i][kSide - 1 - j] : taps[i][j]);
+    SF_UNROLL for (int j = 0; j < kSide; ++j) sums[j] += load(line + p + j) * (Flipped ? taps[kSide - 1 - i][kSide - 1 - j] : taps[i][j]);
     });
     SF_UNROLL for (int j = 1; j < kSide; ++j) sums[0] += sums[j];
     return sums[0];

@@ -11,7 +11,8 @@
 
 namespace scanfuse {
 
-// Takes the addresses of torch_parallel_for and torch_get_num_threads, two of torch's stable C functions.
+// Takes the addresses of torch_parallel_for and torch_get_num_threads, two of torch's stable C
+// functions.
 void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads);
 
 i64 thread_count();
@@ -28,11 +29,13 @@ inline i64 grain_for(i64 cost) { return ceil_div(200'000, std::max<i64>(cost, 1)
 struct Slots {
   i64 items, slots;
 
-  Slots(i64 items, i64 grain) : items(items), slots(std::clamp<i64>(items / grain, 1, thread_count())) {}
+  Slots(i64 items, i64 grain)
+      : items(items), slots(std::clamp<i64>(items / grain, 1, thread_count())) {}
 
   void run(const std::function<void(i64 slot, i64 begin, i64 end)>& body) const {
     parallel_for(slots, 1, [&](i64 first, i64 last) {
-      for (i64 slot = first; slot < last; ++slot) body(slot, items * slot / slots, items * (slot + 1) / slots);
+      for (i64 slot = first; slot < last; ++slot)
+        body(slot, items * slot / slots, items * (slot + 1) / slots);
     });
   }
 };
@@ -55,7 +58,8 @@ class Scratch : public Tile {
  public:
   Scratch() = default;
   Scratch(i64 rows, i64 columns)
-      : size_(rows * padded(columns)), memory_(static_cast<float*>(operator new(size_ * sizeof(float), kAlignment))) {
+      : size_(rows * padded(columns)),
+        memory_(static_cast<float*>(operator new(size_ * sizeof(float), kAlignment))) {
     data = memory_.get();
     pitch = padded(columns);
   }

@@ -21,15 +21,27 @@ struct Gradients {
 struct ChunkSums {
   Scratch dr, dBC;  // dBC: two rows, each (steps, states) without padding
 
-  ChunkSums(const ScanPlan& plan, i64 steps) : dr(steps, plan.rank), dBC(2, steps * plan.states + kLanes) { dr.clear(), dBC.clear(); }
+  ChunkSums(const ScanPlan& plan, i64 steps)
+      : dr(steps, plan.rank), dBC(2, steps * plan.states + kLanes) {
+    dr.clear(), dBC.clear();
+  }
 };
 
 class Backward : ScanWorker {
  public:
-  Backward(const ScanPlan& plan, const Gradients& grads, const ScanParameters& dparameters, i64 chunks_held)
-      : ScanWorker(plan), grads(grads), dparameters(dparameters), carry(plan.states, plan.channels),
-        initial(plan.states, plan.channels), x(steps, kStrip), slope(steps, kStrip), dy(steps, kStrip), dx(steps, kStrip),
-        ddelta(steps, kStrip), history(steps, 2 * kStateBlock * kLanes),
+  Backward(const ScanPlan& plan, const Gradients& grads, const ScanParameters& dparameters,
+           i64 chunks_held)
+      : ScanWorker(plan),
+        grads(grads),
+        dparameters(dparameters),
+        carry(plan.states, plan.channels),
+        initial(plan.states, plan.channels),
+        x(steps, kStrip),
+        slope(steps, kStrip),
+        dy(steps, kStrip),
+        dx(steps, kStrip),
+        ddelta(steps, kStrip),
+        history(steps, 2 * kStateBlock * kLanes),
         lane_sums(Scratch::zeros(2, padded(steps * plan.states) * kLanes)) {
     for (i64 i = 0; i < chunks_held; ++i) sums.emplace_back(plan, steps);
   }
@@ -46,11 +58,12 @@ class Backward : ScanWorker {
     const Rows rows = read_chunk(chunk);
     ChunkSums& sum = sums_of(chunk);
     sum.dr.clear();
-    for (i64 c = own.first; c < own.end(); c += kStrip) run_strip(chunk, rows, block(c, kStrip, own.end()), sum.dr);
+    for (i64 c = own.first; c < own.end(); c += kStrip)
+      run_strip(chunk, rows, block(c, kStrip, own.end()), sum.dr);
     for_vectors(2, rows.count * plan.states, [&](i64 which, i64 i) {
       float* vectors = lane_sums[which] + i * kLanes;
       store(sum.dBC[which] + i, sum_rows([&](int j) { return load(vectors + j * kLanes); }));
-      SF_UNROLL for (int j = 0; j < kLanes; ++j) store(vectors + j * kLanes, Vec{});
+    SF_UNROLL for (int j = 0; j < kLanes; ++j) store(vectors + j * kLanes, Vec{});
     });
   }
 

@@ -17,10 +17,12 @@ class Forward : ScanWorker {
     for (i64 chunk = 0; chunk < plan.chunks; ++chunk) {
       if (plan.saved && chunk > 0) {
         const Tile saved = plan.saved_state(b, k, chunk).from(0, own.first);
-        for_vectors(plan.states, own.count, [&](i64 n, i64 c) { store(saved[n] + c, load(state[n] + c)); });
+        for_vectors(plan.states, own.count,
+                    [&](i64 n, i64 c) { store(saved[n] + c, load(state[n] + c)); });
       }
       const Rows rows = read_chunk(chunk);
-      for (i64 c = own.first; c < own.end(); c += kStrip) run_strip(chunk, rows, block(c, kStrip, own.end()));
+      for (i64 c = own.first; c < own.end(); c += kStrip)
+        run_strip(chunk, rows, block(c, kStrip, own.end()));
     }
     write_state(last, state);
   }
@@ -28,12 +30,14 @@ class Forward : ScanWorker {
  private:
   void run_strip(i64 chunk, Rows rows, Range strip) {
     read_strip(rows, strip);
-    look_ahead(rows, strip, chunk + 1, {&out}, rows.count * ceil_div(strip.count, kLanes) * ceil_div(plan.states, kStateBlock));
+    look_ahead(rows, strip, chunk + 1, {&out},
+               rows.count * ceil_div(strip.count, kLanes) * ceil_div(plan.states, kStateBlock));
     const Tile u = this->u, delta = this->delta, y = this->y, z = this->z;
     const float* D = parameter(ScanParameters::D, strip.first).data;
     const bool with_softplus = plan.softplus;
     for_vectors(rows.count, strip.count, [&](i64 t, i64 c) {
-      const Vec step = with_softplus ? softplus(load(delta[t] + c)) : load(delta[t] + c), input = load(u[t] + c);
+      const Vec step = with_softplus ? softplus(load(delta[t] + c)) : load(delta[t] + c),
+                input = load(u[t] + c);
       store(delta[t] + c, step);
       store(y[t] + c, load(D + c) * input);
       store(u[t] + c, step * input);
@@ -43,15 +47,20 @@ class Forward : ScanWorker {
         if (plan.scaled) recur<size(), true>(rows.count, strip.first, c, n);
         else recur<size(), false>(rows.count, strip.first, c, n);
       });
-    if (plan.in.z) for_vectors(rows.count, strip.count, [&](i64 t, i64 c) { store(y[t] + c, load(y[t] + c) * silu(load(z[t] + c))); });
+    if (plan.in.z)
+      for_vectors(rows.count, strip.count,
+                  [&](i64 t, i64 c) { store(y[t] + c, load(y[t] + c) * silu(load(z[t] + c))); });
     write(of(out), rows, strip, y, first_pass ? Write::set : Write::add);
   }
 
   // Adds to y what states [n, n + Size) of one vector of channels give.
   template <int Size, bool Scaled>
   __attribute__((noinline)) void recur(i64 count, i64 strip, i64 c, i64 n) {
-    const auto rows_of = [&](ScanParameters::Field field) { return parameter(field, strip + c).from(n); };
-    const Tile A = rows_of(ScanParameters::A), B_scale = rows_of(ScanParameters::B_scale), C_scale = rows_of(ScanParameters::C_scale);
+    const auto rows_of = [&](ScanParameters::Field field) {
+      return parameter(field, strip + c).from(n);
+    };
+    const Tile A = rows_of(ScanParameters::A), B_scale = rows_of(ScanParameters::B_scale),
+               C_scale = rows_of(ScanParameters::C_scale);
     const Tile kept = state.from(n, strip + c - own.first), Bs = B.from(0, n), Cs = C.from(0, n);
     const float *deltas = delta.data + c, *xs = u.data + c;
     float* ys = y.data + c;

@@ -83,7 +83,8 @@ namespace detail {
 // Of a and b, each seen as blocks of `Span` lanes: the even (or odd) blocks, interleaved.
 template <int Span, bool Odd, int... Lane>
 SF_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-  return __builtin_shufflevector(a, b, ((Lane & Span ? kLanes + Lane - Span : Lane) + (Odd ? Span : 0))...);
+  return __builtin_shufflevector(
+      a, b, ((Lane & Span ? kLanes + Lane - Span : Lane) + (Odd ? Span : 0))...);
 }
 
 template <int Span, bool Odd>

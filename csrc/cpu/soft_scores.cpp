@@ -14,7 +14,9 @@ struct Block {
   i64 b, head;
   Range pixels;
 
-  static i64 count(const View& dots) { return dots.shape[0] * dots.shape[1] * ceil_div(dots.shape[3], kBlock); }
+  static i64 count(const View& dots) {
+    return dots.shape[0] * dots.shape[1] * ceil_div(dots.shape[3], kBlock);
+  }
 
   Block(const View& dots, i64 index) {
     const i64 per_head = ceil_div(dots.shape[3], kBlock);
@@ -22,13 +24,18 @@ struct Block {
     pixels = block(index % per_head * kBlock, kBlock, dots.shape[3]);
   }
 
-  Tile get(const View& tensor, Tile spare) const { return borrow(tensor[b][head], {0, tensor.shape[2]}, pixels, spare); }
-  void put(const View& tensor, Tile tile) const { write(tensor[b][head], {0, tensor.shape[2]}, pixels, tile); }
+  Tile get(const View& tensor, Tile spare) const {
+    return borrow(tensor[b][head], {0, tensor.shape[2]}, pixels, spare);
+  }
+  void put(const View& tensor, Tile tile) const {
+    write(tensor[b][head], {0, tensor.shape[2]}, pixels, tile);
+  }
 };
 
 }  // namespace
 
-void soft_scores(const View& gates, const View& shares, const View& dots, const View& factors, const View& shift) {
+void soft_scores(const View& gates, const View& shares, const View& dots, const View& factors,
+                 const View& shift) {
   advise_huge_pages(gates), advise_huge_pages(shares);
   const i64 centroids = dots.shape[2];
   const float offset = *shift.as<float>();
@@ -53,7 +60,8 @@ void soft_scores(const View& gates, const View& shares, const View& dots, const 
   });
 }
 
-void soft_scores_backward(const View& ddots, const View& dfactors, const View& dshift, const View& dots, const View& factors, const View& gates,
+void soft_scores_backward(const View& ddots, const View& dfactors, const View& dshift,
+                          const View& dots, const View& factors, const View& gates,
                           const View& shares, const View& dgates, const View& dshares) {
   advise_huge_pages(ddots);
   const i64 centroids = dots.shape[2];
@@ -61,8 +69,11 @@ void soft_scores_backward(const View& ddots, const View& dfactors, const View& d
     const Scratch spare(5 * centroids, kBlock), by_pixel(2, kBlock);
     for (i64 i = begin; i < end; ++i) {
       const Block here(dots, i);
-      const auto get = [&](const View& tensor, int slot) { return here.get(tensor, spare.from(slot * centroids)); };
-      const Tile dot = get(dots, 0), gate = get(gates, 1), share = get(shares, 2), dgate = get(dgates, 3), dshare = get(dshares, 4);
+      const auto get = [&](const View& tensor, int slot) {
+        return here.get(tensor, spare.from(slot * centroids));
+      };
+      const Tile dot = get(dots, 0), gate = get(gates, 1), share = get(shares, 2),
+                 dgate = get(dgates, 3), dshare = get(dshares, 4);
       const Tile factor = here.get(factors, by_pixel);
       for (i64 p = 0; p < here.pixels.count; p += kLanes) {
         Vec mean{}, dfactor{}, doffset{};

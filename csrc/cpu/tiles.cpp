@@ -35,7 +35,9 @@ struct Float16 {
   static Vec widen(HalfBits v) {
     const Bits half = __builtin_convertvector(v, Bits), size = half & 0x7fff;
     const Bits tiny = Bits(__builtin_convertvector(IntVec(size), Vec) * 0x1p-24f);
-    const Bits wide = size >= 0x7c00 ? size << 13 | 0x7f800000 : size < 0x400 ? tiny : (size << 13) + kRebias;
+    const Bits wide = size >= 0x7c00 ? size << 13 | 0x7f800000
+                      : size < 0x400 ? tiny
+                                     : (size << 13) + kRebias;
     return Vec(wide | (half & 0x8000) << 16);
   }
   static HalfBits narrow(Vec v) {
@@ -94,7 +96,9 @@ struct Plane {
   i64 row_stride, column_stride;
 
   // Whether vectors are better loaded down the rows and transposed.
-  bool is_column_major(Rows rows) const { return row_stride == 1 && column_stride != 1 && !rows.list; }
+  bool is_column_major(Rows rows) const {
+    return row_stride == 1 && column_stride != 1 && !rows.list;
+  }
 };
 
 bool is_flat(const View& map) {
@@ -107,7 +111,9 @@ SF_INLINE void for_planes(const View& m, Rows rows, Range columns, Body body) {
   const i64 size = size_of(m.type), column_stride = m.stride[m.rank - 1];
   char* const data = m.data + columns.first * column_stride * size;
   if (m.rank < 3 || is_flat(m)) {
-    const i64 row_stride = m.rank == 1 ? 0 : m.rank == 2 || m.shape[1] == 1 ? m.stride[0] : m.stride[1];
+    const i64 row_stride = m.rank == 1                      ? 0
+                           : m.rank == 2 || m.shape[1] == 1 ? m.stride[0]
+                                                            : m.stride[1];
     return body(Plane{data, row_stride, column_stride}, rows, 0);
   }
   for (i64 done = 0; done < rows.count;) {
@@ -126,7 +132,7 @@ void read_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
       for (i64 r = 0; r < rows.count; r += kLanes) {
         const i64 count = std::min<i64>(kLanes, rows.count - r);
         Vec square[kLanes];
-        SF_UNROLL for (int i = 0; i < kLanes; ++i)
+  SF_UNROLL for (int i = 0; i < kLanes; ++i)
           square[i] = c + i < columns ? get<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count) : Vec{};
         transpose(square);
         SF_UNROLL for (int i = 0; i < kLanes; ++i)

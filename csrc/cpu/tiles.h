@@ -81,22 +81,29 @@ struct PixelBlocks {
   i64 pixels, per_item, count;
 
   explicit PixelBlocks(const View& maps)
-      : pixels(row_count(maps[0])), per_item(ceil_div(pixels, kPixels)), count(per_item * maps.shape[0]) {}
+      : pixels(row_count(maps[0])),
+        per_item(ceil_div(pixels, kPixels)),
+        count(per_item * maps.shape[0]) {}
 
   // Starts `ahead` on the block after this one, in each of the maps.
-  void look_past(Lookahead& ahead, i64 b, Range done, std::initializer_list<const View*> maps, i64 turns) const;
+  void look_past(Lookahead& ahead, i64 b, Range done, std::initializer_list<const View*> maps,
+                 i64 turns) const;
 
   // Calls body(batch item, pixels) for the blocks [begin, end).
   template <class Body>
   void visit(i64 begin, i64 end, Body body) const {
-    for (i64 i = begin; i < end; ++i) body(i / per_item, block(i % per_item * kPixels, kPixels, pixels));
+    for (i64 i = begin; i < end; ++i)
+      body(i / per_item, block(i % per_item * kPixels, kPixels, pixels));
   }
 };
 
 // Where to compute rows of an output: in it, if they form a tile there, or else in `spare`.
 struct Destination : Tile {
   Destination(const View& matrix, Range rows, Tile spare)
-      : Tile(in_place(matrix, rows, all_columns(matrix))), matrix_(matrix), rows_(rows), direct_(data) {
+      : Tile(in_place(matrix, rows, all_columns(matrix))),
+        matrix_(matrix),
+        rows_(rows),
+        direct_(data) {
     if (!direct_) static_cast<Tile&>(*this) = spare;
   }
 

@@ -16,31 +16,40 @@ struct Workspace {
   Scratch line, spare, halves;
   Lookahead ahead;
 
-  explicit Workspace(const Fft& fft) : line(fft.length, Fft::kPitch), spare(fft.spare_rows(), Fft::kPitch), halves(fft.length / 2 + 1, 4 * kLanes) {}
+  explicit Workspace(const Fft& fft)
+      : line(fft.length, Fft::kPitch),
+        spare(fft.spare_rows(), Fft::kPitch),
+        halves(fft.length / 2 + 1, 4 * kLanes) {}
 };
 
 // Calls body(workspace, item, one or two rows, channels), which makes a request per frequency.
 template <class Body>
 void for_pairs(const Fft& fft, const View& map, const View& spectrum, Body body) {
-  const i64 height = map.shape[1], pairs = ceil_div(height, 2), channels = map.shape[3], kept = spectrum.shape[2];
-  parallel_for(map.shape[0] * pairs, grain_for(60 * fft.length * padded(channels)), [&](i64 begin, i64 end) {
-    Workspace work(fft);
-    for (i64 i = begin; i < end; ++i) {
-      const Range rows = block(i % pairs * 2, 2, height);
-      work.ahead.clear();
-      for (i64 y = rows.end(); y < std::min(rows.end() + 2, height); ++y) {
-        work.ahead.add(map[i / pairs][y], {0, fft.length});
-        for (int part = 0; part < 2; ++part) work.ahead.add(select(spectrum[i / pairs][y], 2, part), {0, kept});
-      }
-      work.ahead.spread_over(kept * ceil_div(channels, kLanes));
-      for (i64 c = 0; c < channels; c += kLanes) body(work, i / pairs, rows, block(c, kLanes, channels));
-    }
-  });
+  const i64 height = map.shape[1], pairs = ceil_div(height, 2), channels = map.shape[3],
+            kept = spectrum.shape[2];
+  parallel_for(map.shape[0] * pairs, grain_for(60 * fft.length * padded(channels)),
+               [&](i64 begin, i64 end) {
+                 Workspace work(fft);
+                 for (i64 i = begin; i < end; ++i) {
+                   const Range rows = block(i % pairs * 2, 2, height);
+                   work.ahead.clear();
+                   for (i64 y = rows.end(); y < std::min(rows.end() + 2, height); ++y) {
+                     work.ahead.add(map[i / pairs][y], {0, fft.length});
+                     for (int part = 0; part < 2; ++part)
+                       work.ahead.add(select(spectrum[i / pairs][y], 2, part), {0, kept});
+                   }
+                   work.ahead.spread_over(kept * ceil_div(channels, kLanes));
+                   for (i64 c = 0; c < channels; c += kLanes)
+                     body(work, i / pairs, rows, block(c, kLanes, channels));
+                 }
+               });
 }
 
 }  // namespace
 
-bool has_fft(i64 height, i64 width) { return std::max(Fft::largest_factor(height), Fft::largest_factor(width)) <= kLargestFactor; }
+bool has_fft(i64 height, i64 width) {
+  return std::max(Fft::largest_factor(height), Fft::largest_factor(width)) <= kLargestFactor;
+}
 
 void rfft_rows(const View& spectrum, const View& x) {
   advise_huge_pages(spectrum);
@@ -50,14 +59,16 @@ void rfft_rows(const View& spectrum, const View& x) {
   const Fft& fft = *plan;
   for_pairs(fft, x, spectrum, [&](Workspace& work, i64 b, Range rows, Range channels) {
     const Tile line = work.line, halves = work.halves;
-    for (int i = 0; i < 2; ++i) read(x[b][rows.first + i % rows.count], {0, width}, channels, line.from(0, i * kLanes));
+    for (int i = 0; i < 2; ++i)
+      read(x[b][rows.first + i % rows.count], {0, width}, channels, line.from(0, i * kLanes));
     fft.run(line.data, work.spare.data);
     for (i64 f = 0; f < kept; ++f) {
       work.ahead.request();
       const float *z = line[fft.rows[f]], *mirror = line[fft.rows[f ? width - f : 0]];
-      const Vec re = load(z) * scale, im = load(z + kLanes) * scale, mirror_re = load(mirror) * scale, mirror_im = load(mirror + kLanes) * scale;
+      const Vec re = load(z) * scale, im = load(z + kLanes) * scale,
+                mirror_re = load(mirror) * scale, mirror_im = load(mirror + kLanes) * scale;
       const Vec parts[] = {re + mirror_re, im - mirror_im, im + mirror_im, mirror_re - re};
-      SF_UNROLL for (int i = 0; i < 4; ++i) store(halves[f] + i * kLanes, parts[i]);
+  SF_UNROLL for (int i = 0; i < 4; ++i) store(halves[f] + i * kLanes, parts[i]);
     }
     for (int i = 0; i < 2 * rows.count; ++i) write(select(spectrum[b][rows.first + i / 2], 2, i % 2), {0, kept}, channels, halves.from(0, i * kLanes));
   });

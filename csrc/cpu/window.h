@@ -18,7 +18,9 @@ struct WindowLayout {
   i64 inputs, hidden, wide;
 
   explicit WindowLayout(const WindowWeights& w)
-      : gated(w.out_weight), inputs(w.in_weight.shape[1]), hidden(w.in_weight.shape[0] / (gated ? 2 : 1)),
+      : gated(w.out_weight),
+        inputs(w.in_weight.shape[1]),
+        hidden(w.in_weight.shape[0] / (gated ? 2 : 1)),
         wide(padded(hidden) * (gated ? 2 : 1)) {}
 
   // Calls body(channels of the weights, the first column of the wide tensor that holds them).
@@ -38,11 +40,13 @@ struct Expansion : WindowLayout {
   PackedMatrix matrix;
   Scratch vectors;  // nine taps and the two biases
 
-  explicit Expansion(const WindowWeights& w) : WindowLayout(w), matrix(inputs, wide), vectors(Scratch::zeros(kRows, wide)) {
+  explicit Expansion(const WindowWeights& w)
+      : WindowLayout(w), matrix(inputs, wide), vectors(Scratch::zeros(kRows, wide)) {
     for_groups([&](Range channels, i64 column) {
       read(transposed(w.in_weight), {0, inputs}, channels, matrix.at(0, column));
       read(transposed(w.depthwise), {0, 9}, channels, vectors.from(0, column));
-      if (w.depthwise_bias) read(w.depthwise_bias, {0, 1}, channels, vectors.from(kDepthwiseBias, column));
+      if (w.depthwise_bias)
+        read(w.depthwise_bias, {0, 1}, channels, vectors.from(kDepthwiseBias, column));
       if (w.in_bias) read(w.in_bias, {0, 1}, channels, vectors.from(kInBias, column));
     });
   }
@@ -51,9 +55,12 @@ struct Expansion : WindowLayout {
 // Three rows of the wide tensor, a panel at a time.
 class Ring {
  public:
-  Ring(i64 pixels, i64 wide) : pixels_(pixels + 1), rows_(3 * ceil_div(wide, kPanel) * pixels_, kPanel) {}
+  Ring(i64 pixels, i64 wide)
+      : pixels_(pixels + 1), rows_(3 * ceil_div(wide, kPanel) * pixels_, kPanel) {}
 
-  Tile at(i64 y, i64 column) const { return rows_.from((column / kPanel * 3 + (y + 3) % 3) * pixels_, column % kPanel); }
+  Tile at(i64 y, i64 column) const {
+    return rows_.from((column / kPanel * 3 + (y + 3) % 3) * pixels_, column % kPanel);
+  }
 
  private:
   i64 pixels_;
@@ -64,7 +71,8 @@ class Ring {
 struct Margins {
   Range all, inside;
 
-  Margins(Range strip, i64 margin, i64 width) : all{strip.first - margin, strip.count + 2 * margin} {
+  Margins(Range strip, i64 margin, i64 width)
+      : all{strip.first - margin, strip.count + 2 * margin} {
     const i64 first = std::max<i64>(all.first, 0);
     inside = {first, std::min(all.end(), width) - first};
   }
@@ -73,26 +81,31 @@ struct Margins {
 
   // Zeroes what the convolution sees beyond the map, in one panel of a row.
   void pad(Tile row, bool whole_row) const {
-    const i64 before = whole_row ? all.count : skipped(), after = whole_row ? all.count : skipped() + inside.count;
+    const i64 before = whole_row ? all.count : skipped(),
+              after = whole_row ? all.count : skipped() + inside.count;
     std::fill(row[0], row[before], 0.f);
     std::fill(row[after], row[all.count], 0.f);
   }
 };
 
 // Puts a panel of row y of the wide tensor in the ring. `x` is null for a row beyond the map.
-inline void expand(const Ring& ring, i64 y, i64 column, const Margins& margins, Tile x, const Expansion& e, Lookahead* ahead = nullptr) {
+inline void expand(const Ring& ring, i64 y, i64 column, const Margins& margins, Tile x,
+                   const Expansion& e, Lookahead* ahead = nullptr) {
   const Tile row = ring.at(y, column);
   margins.pad(row, !x.data);
   if (x.data)
     gemm(row.from(margins.skipped()), x, e.matrix.from(0, column), margins.inside.count, e.inputs,
-         std::min(kPanel, e.wide - column), repeated(e.vectors[Expansion::kInBias] + column), ahead);
+         std::min(kPanel, e.wide - column), repeated(e.vectors[Expansion::kInBias] + column),
+         ahead);
 }
 
 // Calls emit(p, the depthwise convolution at pixel p + 1 of the ring's row y) for one vector of
 // channels. Each pixel is loaded once, and adds to the three results that it is part of.
 template <bool Flipped = false, class Emit>
-SF_INLINE void depthwise(const Ring& ring, i64 y, i64 column, i64 count, const Expansion& e, Emit emit) {
-  const float *top = ring.at(y - 1, column).data, *middle = ring.at(y, column).data, *bottom = ring.at(y + 1, column).data;
+SF_INLINE void depthwise(const Ring& ring, i64 y, i64 column, i64 count, const Expansion& e,
+                         Emit emit) {
+  const float *top = ring.at(y - 1, column).data, *middle = ring.at(y, column).data,
+              *bottom = ring.at(y + 1, column).data;
   Vec w[9];
   SF_UNROLL for (int i = 0; i < 9; ++i) w[i] = load(e.vectors[Flipped ? 8 - i : i] + column);
   const Vec bias = Flipped ? Vec{} : load(e.vectors[Expansion::kDepthwiseBias] + column);

@@ -11,7 +11,8 @@ struct Transposes {
   PackedMatrix from_out, to_input;  // (outputs, hidden) and (wide, inputs)
 
   Transposes(const WindowWeights& w, const Expansion& e)
-      : from_out(e.gated ? PackedMatrix(w.out_weight) : PackedMatrix()), to_input(e.wide, e.inputs) {
+      : from_out(e.gated ? PackedMatrix(w.out_weight) : PackedMatrix()),
+        to_input(e.wide, e.inputs) {
     e.for_groups([&](Range channels, i64 row) {
       for (i64 c = 0; c < e.inputs; c += kPanel) {
         const Tile rows = to_input.at(row, c);
@@ -24,10 +25,21 @@ struct Transposes {
 
 class Backward {
  public:
-  Backward(const Expansion& e, const Transposes& transposes, const Strips& strips, i64 outputs, LongSum& dexpansion, LongSum& dout)
-      : e(e), transposes(transposes), height(strips.height), width(strips.width), outputs{0, outputs}, dexpansion(dexpansion),
-        dout(dout), wide(strips.widest() + 4, e.wide), dconv(strips.widest() + 2, e.wide), input(strips.widest() + 4, e.inputs),
-        incoming(strips.widest() + 2, outputs), hidden(strips.widest() + 2, e.hidden), gates(strips.widest() + 2, kLanes),
+  Backward(const Expansion& e, const Transposes& transposes, const Strips& strips, i64 outputs,
+           LongSum& dexpansion, LongSum& dout)
+      : e(e),
+        transposes(transposes),
+        height(strips.height),
+        width(strips.width),
+        outputs{0, outputs},
+        dexpansion(dexpansion),
+        dout(dout),
+        wide(strips.widest() + 4, e.wide),
+        dconv(strips.widest() + 2, e.wide),
+        input(strips.widest() + 4, e.inputs),
+        incoming(strips.widest() + 2, outputs),
+        hidden(strips.widest() + 2, e.hidden),
+        gates(strips.widest() + 2, kLanes),
         dwide(strips.widest(), e.wide) {}
 
   void run(const View& dx, const View& x, const View& dy, Range rows, Range columns) {
@@ -37,8 +49,10 @@ class Backward {
       const Tile source = on_map(y) ? borrow(x[y], outer.inside, {0, e.inputs}, input) : Tile{};
       for (i64 panel = 0; panel < e.wide; panel += kPanel) expand(wide, y, panel, outer, source, e);
       if (y >= rows.first) {
-        if (on_map(y - 1)) through_activation(dy[y - 1], y - 1, inner, y > rows.first && y <= rows.end());
-        for (i64 panel = 0; panel < e.wide; panel += kPanel) inner.pad(dconv.at(y - 1, panel), !on_map(y - 1));
+        if (on_map(y - 1))
+          through_activation(dy[y - 1], y - 1, inner, y > rows.first && y <= rows.end());
+        for (i64 panel = 0; panel < e.wide; panel += kPanel)
+          inner.pad(dconv.at(y - 1, panel), !on_map(y - 1));
       }
       if (y - 2 >= rows.first) through_convolutions(dx[y - 2], x[y - 2], y - 2, columns);
     }
@@ -55,11 +69,13 @@ class Backward {
     for (i64 panel = 0; panel < e.wide; panel += kPanel) {
       const i64 size = std::min(kPanel, e.wide - panel) / (e.gated ? 2 : 1);
       for (i64 c = 0; c < size; c += kLanes) {
-        const Tile dgate = dconv.at(y, panel + c), g = dhidden.from(0, (e.gated ? panel / 2 : panel) + c);
+        const Tile dgate = dconv.at(y, panel + c),
+                   g = dhidden.from(0, (e.gated ? panel / 2 : panel) + c);
         depthwise(wide, y, panel + c, count, e, [=](i64 p, Vec v) { store(gate + p * kLanes, v); });
         if (!e.gated) {
           for (i64 p = 0; p < real; ++p)
-            store(dgate[skipped + p], load(g[p]) * silu_with_slope(load(gate + (skipped + p) * kLanes)).slope);
+            store(dgate[skipped + p],
+                  load(g[p]) * silu_with_slope(load(gate + (skipped + p) * kLanes)).slope);
           continue;
         }
         const Tile dvalue = dconv.at(y, panel + size + c);
@@ -74,7 +90,8 @@ class Backward {
       }
     }
     if (e.gated && own) {
-      gemm(dout, Left::transposed(rows.from(1 - skipped)), hidden.from(1 - skipped), outputs.count, count - 2, e.hidden, dout);
+      gemm(dout, Left::transposed(rows.from(1 - skipped)), hidden.from(1 - skipped), outputs.count,
+           count - 2, e.hidden, dout);
       dout.count(count - 2);
     }
   }
@@ -85,10 +102,11 @@ class Backward {
       const Tile to = dwide.from(0, c), values = wide.at(y, c).from(2);
       Vec dtaps[9] = {}, dbias{}, din_bias{};
       depthwise<true>(dconv, y, c, count, e, [&](i64 p, Vec v) { store(to[p], v), din_bias += v; });
-      const float* around[] = {dconv.at(y - 1, c).data, dconv.at(y, c).data, dconv.at(y + 1, c).data};
+      const float* around[] = {dconv.at(y - 1, c).data, dconv.at(y, c).data,
+                               dconv.at(y + 1, c).data};
       for (i64 p = 0; p < count; ++p) {
         const Vec value = load(values[p]);
-        SF_UNROLL for (int i = 0; i < 9; ++i) dtaps[8 - i] += value * load(around[i / 3] + (p + i % 3) * kPanel);
+    SF_UNROLL for (int i = 0; i < 9; ++i) dtaps[8 - i] += value * load(around[i / 3] + (p + i % 3) * kPanel);
         dbias += load(around[1] + (p + 1) * kPanel);
       }
       SF_UNROLL for (int i = 0; i < 9; ++i) add_to(dexpansion[i] + c, dtaps[i]);

@@ -12,16 +12,22 @@
 namespace scanfuse::winograd {
 
 constexpr float a = 0.625f, b = 1.5f, a2 = a * a, b2 = b * b;
-constexpr float at_0 = 1 / (a2 * b2), at_a = 1 / (2 * a2 * (a2 - b2)), at_b = 1 / (2 * b2 * (b2 - a2));
+constexpr float at_0 = 1 / (a2 * b2), at_a = 1 / (2 * a2 * (a2 - b2)),
+                at_b = 1 / (2 * b2 * (b2 - a2));
 constexpr i64 kBatch = 24;  // patches
 
 template <int Count>
 using Vecs = std::array<Vec, Count>;
 
 SF_INLINE Vecs<6> transform_input(const Vecs<6>& d) {
-  const Vec even_a = d[4] - b2 * d[2], odd_a = d[3] - b2 * d[1], even_b = d[4] - a2 * d[2], odd_b = d[3] - a2 * d[1];
-  return {d[4] + a2 * b2 * d[0] - (a2 + b2) * d[2], even_a + a * odd_a, even_a - a * odd_a,
-          even_b + b * odd_b, even_b - b * odd_b, d[5] + a2 * b2 * d[1] - (a2 + b2) * d[3]};
+  const Vec even_a = d[4] - b2 * d[2], odd_a = d[3] - b2 * d[1], even_b = d[4] - a2 * d[2],
+            odd_b = d[3] - a2 * d[1];
+  return {d[4] + a2 * b2 * d[0] - (a2 + b2) * d[2],
+          even_a + a * odd_a,
+          even_a - a * odd_a,
+          even_b + b * odd_b,
+          even_b - b * odd_b,
+          d[5] + a2 * b2 * d[1] - (a2 + b2) * d[3]};
 }
 
 // Applies a transform down the columns and then along the rows of get(i, j).

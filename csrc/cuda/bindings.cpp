@@ -7,10 +7,12 @@ using scanfuse::i64;
 
 template <>
 struct type_caster<scanfuse::ScanJobs>
-    : scanfuse::StructCaster<scanfuse::ScanJobs, scanfuse::ScanTensors, scanfuse::Walk, bool, bool, i64, i64, i64, i64, i64, i64> {};
+    : scanfuse::StructCaster<scanfuse::ScanJobs, scanfuse::ScanTensors, scanfuse::Walk, bool, bool,
+                             i64, i64, i64, i64, i64, i64> {};
 
 template <>
-struct type_caster<scanfuse::ScanResults> : scanfuse::StructCaster<scanfuse::ScanResults, View, View, View, View, View, View> {};
+struct type_caster<scanfuse::ScanResults>
+    : scanfuse::StructCaster<scanfuse::ScanResults, View, View, View, View, View, View> {};
 
 }  // namespace pybind11::detail
 

@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kCentroids = 16;  // at once
 
-SF_INLINE i64 largest_region(const View& map, i64 fold) { return ceil_div(map.shape[1], fold) * ceil_div(map.shape[2], fold); }
+SF_INLINE i64 largest_region(const View& map, i64 fold) {
+  return ceil_div(map.shape[1], fold) * ceil_div(map.shape[2], fold);
+}
 
 // Block numbers run over batch items, regions, a region's `jobs`, and a job's `tiles`.
 struct Place {
@@ -18,8 +20,11 @@ struct Place {
   Region region;
 
   SF_DEVICE Place(const View& map, i64 fold, i64 jobs, i64 tiles)
-      : b(blockIdx.x / tiles / jobs / (fold * fold)), index(blockIdx.x / tiles / jobs % (fold * fold)), job(blockIdx.x / tiles % jobs),
-        tile(int(blockIdx.x % tiles)), region(index, fold, map.shape[1], map.shape[2]) {}
+      : b(blockIdx.x / tiles / jobs / (fold * fold)),
+        index(blockIdx.x / tiles / jobs % (fold * fold)),
+        job(blockIdx.x / tiles % jobs),
+        tile(int(blockIdx.x % tiles)),
+        region(index, fold, map.shape[1], map.shape[2]) {}
 
   SF_DEVICE Pixel pixel(i64 p) const {
     if (p >= region.pixels()) return {b, 0, 0, false};
@@ -28,9 +33,12 @@ struct Place {
 };
 
 template <class T = float>
-SF_DEVICE T& in_plane(const View& planes, const Pixel& pixel, int plane) { return element<T>(planes, pixel.b, plane, pixel.y, pixel.x); }
+SF_DEVICE T& in_plane(const View& planes, const Pixel& pixel, int plane) {
+  return element<T>(planes, pixel.b, plane, pixel.y, pixel.x);
+}
 
-SF_DEVICE float dense_score(const View& scores, const View& indices, const Pixel& pixel, int row, int rows) {
+SF_DEVICE float dense_score(const View& scores, const View& indices, const Pixel& pixel, int row,
+                            int rows) {
   if (!pixel.real || row >= rows) return 0.f;
   const int centroids = rows / int(scores.shape[1]), plane = row / centroids;
   const float score = in_plane(scores, pixel, plane);
@@ -43,7 +51,8 @@ struct Match {
 };
 
 SF_DEVICE float key_length(const Match& m, Product& product, int head) {
-  const int depth = int((m.key_weight ? m.key_weight.shape[0] : m.x.shape[3]) / m.heads), end = (head + 1) * depth;
+  const int depth = int((m.key_weight ? m.key_weight.shape[0] : m.x.shape[3]) / m.heads),
+            end = (head + 1) * depth;
   float squares = 0.f;
   for (int first = head * depth; first < end; first += kWidth) {
     float key[kWidth];
@@ -53,7 +62,7 @@ SF_DEVICE float key_length(const Match& m, Product& product, int head) {
       __syncthreads();
       product.read_left(m.x, first, end);
       __syncthreads();
-      SF_UNROLL for (int j = 0; j < kWidth; ++j) key[j] = product.left[threadIdx.x][j];
+  SF_UNROLL for (int j = 0; j < kWidth; ++j) key[j] = product.left[threadIdx.x][j];
     }
     SF_UNROLL for (int j = 0; j < kWidth; ++j) {
       const float value = first + j < end ? key[j] + value_of(m.key_bias, first + j) : 0.f;

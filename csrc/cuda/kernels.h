@@ -26,17 +26,28 @@ struct ScanResults {
 
 // The floats of global scratch that each program needs.
 i64 scan_scratch_size(const ScanJobs& jobs);
-void scan_sweep(Stream stream, const ScanJobs& jobs, const View& scratch, const View& starts, const View& ends, const View& elapsed, const View& y);
-void scan_carry(Stream stream, const View& sums, const View& elapsed, const View& A, const View& first, bool reverse);
-void scan_checkpoint(Stream stream, const ScanJobs& jobs, const View& scratch, const View& dy, const View& starts, const View& checkpoints, const View& carries, const View& elapsed);
-void scan_reverse(Stream stream, const ScanJobs& jobs, const View& scratch, const View& dy, const View& checkpoints, const View& carries, const ScanResults& results);
+void scan_sweep(Stream stream, const ScanJobs& jobs, const View& scratch, const View& starts,
+                const View& ends, const View& elapsed, const View& y);
+void scan_carry(Stream stream, const View& sums, const View& elapsed, const View& A,
+                const View& first, bool reverse);
+void scan_checkpoint(Stream stream, const ScanJobs& jobs, const View& scratch, const View& dy,
+                     const View& starts, const View& checkpoints, const View& carries,
+                     const View& elapsed);
+void scan_reverse(Stream stream, const ScanJobs& jobs, const View& scratch, const View& dy,
+                  const View& checkpoints, const View& carries, const ScanResults& results);
 
-void cluster_match(Stream stream, const View& scores, const View& indices, const View& norms, const View& x, const View& probes, const View& probe_bias, const View& key_weight, const View& key_bias, const View& signs, i64 fold);
-void cluster_gather_parts(Stream stream, const View& parts, const View& x, const View& scores, const View& indices, i64 fold);
-void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores, const View& indices, i64 fold);
+void cluster_match(Stream stream, const View& scores, const View& indices, const View& norms,
+                   const View& x, const View& probes, const View& probe_bias,
+                   const View& key_weight, const View& key_bias, const View& signs, i64 fold);
+void cluster_gather_parts(Stream stream, const View& parts, const View& x, const View& scores,
+                          const View& indices, i64 fold);
+void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores,
+                    const View& indices, i64 fold);
 
-void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight, const View& bias, int finish);
-void spectral_weight_parts(Stream stream, const View& parts, const View& spectrum, const View& passed, i64 width);
+void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight,
+                      const View& bias, int finish);
+void spectral_weight_parts(Stream stream, const View& parts, const View& spectrum,
+                           const View& passed, i64 width);
 void hermitian_step(Stream stream, const View& edges);
 
 }  // namespace scanfuse

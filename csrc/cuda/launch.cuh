@@ -18,7 +18,8 @@ inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   const bool wrong_gpu = status == cudaErrorNoKernelImageForDevice;
-  throw std::runtime_error(std::string("scanfuse's CUDA kernel did not start: ") + cudaGetErrorString(status) +
+  throw std::runtime_error(std::string("scanfuse's CUDA kernel did not start: ") +
+                           cudaGetErrorString(status) +
                            (wrong_gpu ? ". Reinstall with this GPU in TORCH_CUDA_ARCH_LIST" : ""));
 }
 
@@ -30,8 +31,10 @@ struct Grid {
 };
 
 template <class... Parameters, class... Arguments>
-void launch(Stream stream, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
-  if (grid.blocks > INT32_MAX) throw std::length_error("the input needs more than 2³¹ blocks of threads");
+void launch(Stream stream, void (*kernel)(Parameters...), Grid grid,
+            const Arguments&... arguments) {
+  if (grid.blocks > INT32_MAX)
+    throw std::length_error("the input needs more than 2³¹ blocks of threads");
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(unsigned(grid.blocks));
   config.blockDim = dim3(unsigned(grid.threads));

@@ -18,9 +18,13 @@ struct Pixel {
   SF_DEVICE i64 start(const View& map) const { return real ? offset_of(map, b, y, x) : kAbsent; }
 };
 
-SF_INLINE i64 channel_count(const View& map) { return map.rank == 5 ? 2 * map.shape[3] : map.shape[3]; }
+SF_INLINE i64 channel_count(const View& map) {
+  return map.rank == 5 ? 2 * map.shape[3] : map.shape[3];
+}
 
-SF_DEVICE i64 channel_offset(const View& map, int c) { return map.rank == 5 ? (c >> 1) * map.stride[3] + (c & 1) * map.stride[4] : c * map.stride[3]; }
+SF_DEVICE i64 channel_offset(const View& map, int c) {
+  return map.rank == 5 ? (c >> 1) * map.stride[3] + (c & 1) * map.stride[4] : c * map.stride[3];
+}
 
 struct Product {
   alignas(16) float right[kDepth][kWidth + 4];

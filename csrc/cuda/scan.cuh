@@ -24,7 +24,8 @@ constexpr i64 kLargestSharedWorkspace = 16 << 10;
 
 using Steps = float[kSteps];
 
-// The workspace has these rows for each state, and then two for each rank. A row is a value per thread.
+// The workspace has these rows for each state, and then two for each rank. A row is a value per
+// thread.
 enum Row { kRate, kState, kCarry, kReach, kBScale, kCScale, kdBScale, kdCScale, kdA = kState };
 
 SF_INLINE bool is_scaled(const ScanJobs& jobs) { return jobs.in.B_scale || jobs.in.C_scale; }
@@ -35,7 +36,8 @@ inline i64 workspace_size(const ScanJobs& jobs, int rows_unless_scaled) {
 }
 
 inline Grid scan_grid(const ScanJobs& jobs, const View& scratch, int rows_unless_scaled) {
-  return {jobs.programs, kScanChannels, scratch ? 0 : workspace_size(jobs, rows_unless_scaled) * i64(sizeof(float))};
+  return {jobs.programs, kScanChannels,
+          scratch ? 0 : workspace_size(jobs, rows_unless_scaled) * i64(sizeof(float))};
 }
 
 SF_DEVICE float sigmoid(float x) { return 1.f / (1.f + exp2f(x * -kLog2E)); }
@@ -61,11 +63,20 @@ struct ScanWorker {
   bool real;                                   // whether this thread's channel exists
 
   SF_DEVICE ScanWorker(const ScanJobs& jobs, const View& scratch, Staging& staging, float* shared)
-      : jobs(jobs), in(jobs.in), staging(staging), workspace((scratch ? &element(scratch, blockIdx.x) : shared) + threadIdx.x),
-        lane(threadIdx.x), states(int(in.B.shape[3])), rank(int(in.dt_weight.shape[2])) {}
+      : jobs(jobs),
+        in(jobs.in),
+        staging(staging),
+        workspace((scratch ? &element(scratch, blockIdx.x) : shared) + threadIdx.x),
+        lane(threadIdx.x),
+        states(int(in.B.shape[3])),
+        rank(int(in.dt_weight.shape[2])) {}
 
-  SF_DEVICE float& held(int n, Row row) const { return workspace[(n * kRows + row) * kScanChannels]; }
-  SF_DEVICE float& weight(int r, bool gradient = false) const { return workspace[(states * kRows + 2 * r + gradient) * kScanChannels]; }
+  SF_DEVICE float& held(int n, Row row) const {
+    return workspace[(n * kRows + row) * kScanChannels];
+  }
+  SF_DEVICE float& weight(int r, bool gradient = false) const {
+    return workspace[(states * kRows + 2 * r + gradient) * kScanChannels];
+  }
   SF_DEVICE float scaled(float value, float scale) const { return Scaled ? value * scale : value; }
   SF_DEVICE float scale(int n, Row row) const { return Scaled ? held(n, row) : 1.f; }
 
@@ -75,7 +86,8 @@ struct ScanWorker {
   SF_DEVICE void start(i64 job) {
     const i64 blocks = ceil_div(in.u.shape[3], kScanChannels), sequence = job / blocks / jobs.spans;
     block = int(job % blocks), span = int(job / blocks % jobs.spans);
-    b = int(sequence / jobs.directions), slot = int(sequence % jobs.directions), k = int(jobs.first_k) + slot;
+    b = int(sequence / jobs.directions), slot = int(sequence % jobs.directions),
+    k = int(jobs.first_k) + slot;
     channel = block * kScanChannels + lane, real = channel < in.u.shape[3];
     for (int n = 0; n < states; ++n) {
       held(n, kRate) = element(in.A, k, channel, n) * kLog2E;
@@ -85,10 +97,13 @@ struct ScanWorker {
         held(n, kdBScale) = held(n, kdCScale) = 0.f;
       }
     }
-    for (int r = 0; r < rank; ++r) weight(r) = real ? value_of(in.dt_weight, k, channel, r) : 0.f, weight(r, true) = 0.f;
+    for (int r = 0; r < rank; ++r)
+      weight(r) = real ? value_of(in.dt_weight, k, channel, r) : 0.f, weight(r, true) = 0.f;
   }
 
-  SF_DEVICE float own(const View& vector) const { return real ? value_of(vector, k, channel) : 0.f; }
+  SF_DEVICE float own(const View& vector) const {
+    return real ? value_of(vector, k, channel) : 0.f;
+  }
 
   // The state at a chunk's start, in a layout that only these kernels read.
   SF_DEVICE float* checkpoint(const View& checkpoints, i64 first) const {
@@ -98,13 +113,17 @@ struct ScanWorker {
   SF_DEVICE void start_chunk(i64 first) {
     live = int(min(i64(kSteps), in.u.shape[2] - first));
     __syncthreads();
-    if (lane < live) staging.positions[lane] = jobs.walk.position(b, k, first + lane, in.u.shape[2]);
+    if (lane < live)
+      staging.positions[lane] = jobs.walk.position(b, k, first + lane, in.u.shape[2]);
     __syncthreads();
   }
 
-  // The offsets of the chunk's steps × `count` columns, from `base`, in a tensor whose last two axes those are.
+  // The offsets of the chunk's steps × `count` columns, from `base`, in a tensor whose last two
+  // axes those are.
   SF_DEVICE auto offsets(i64 base, i64 down, i64 across, i64 count) const {
-    return [=, live = live, positions = staging.positions](int t, int c) { return t < live && c < count ? base + positions[t] * down + c * across : kAbsent; };
+    return [=, live = live, positions = staging.positions](int t, int c) {
+      return t < live && c < count ? base + positions[t] * down + c * across : kAbsent;
+    };
   }
 
   SF_DEVICE auto offsets(const View& view, i64 first, i64 end) const {
@@ -113,7 +132,9 @@ struct ScanWorker {
 
   SF_DEVICE void read(Steps& values, const View& view) const {
     __syncthreads();
-    ChannelCells(view.stride[2] == 1).fetch(view, offsets(view, block * kScanChannels, view.shape[3]), [&](int t, int c) -> float& { return staging.tile[t][c]; });
+    ChannelCells(view.stride[2] == 1)
+        .fetch(view, offsets(view, block * kScanChannels, view.shape[3]),
+               [&](int t, int c) -> float& { return staging.tile[t][c]; });
     __syncthreads();
     SF_EACH_STEP(t) values[t] = staging.tile[t][lane];
   }
@@ -122,13 +143,15 @@ struct ScanWorker {
     __syncthreads();
     SF_EACH_STEP(t) staging.tile[t][lane] = values[t];
     __syncthreads();
-    ChannelCells(view.stride[2] == 1).deposit(view, adding, offsets(view, block * kScanChannels, view.shape[3]), [&](int t, int c, float before) { return before + staging.tile[t][c]; });
+    ChannelCells(view.stride[2] == 1)
+        .deposit(view, adding, offsets(view, block * kScanChannels, view.shape[3]),
+                 [&](int t, int c, float before) { return before + staging.tile[t][c]; });
   }
 
   // Stages columns from `first` of one tensor, and of another in the rows' second halves.
   SF_DEVICE void stage(int first, const View& left, const View* right = nullptr) const {
     __syncthreads();
-    _Pragma("unroll 1") for (int half = 0; half < (right ? 2 : 1); ++half) {
+    SF_KEEP_ROLLED for (int half = 0; half < (right ? 2 : 1); ++half) {
       const View& view = half ? *right : left;
       GroupCells(view.stride[2] == 1).fetch(view, offsets(view, first, view.shape[3]), [&](int t, int n) -> float& { return staging.group[n][half * kSteps + t]; });
     }
@@ -139,7 +162,7 @@ struct ScanWorker {
   template <class Body>
   SF_DEVICE void for_group(int first, int end, Body body) const {
     const int count = min(kGroup, end - first);
-    _Pragma("unroll 1") for (int i = 0; i < count; ++i) body(first + i, staging.group[i]);
+    SF_KEEP_ROLLED for (int i = 0; i < count; ++i) body(first + i, staging.group[i]);
   }
 
   // Past the end Δ is 0, which leaves the state as it is. Calls keep(t, Δ's derivative).

@@ -18,7 +18,9 @@ struct ReverseTensors {
 struct LaneSums {
   alignas(16) float rows[kScanChannels][kPairPitch];
 
-  SF_DEVICE void put(int half, const Steps& values) { store_row(rows[threadIdx.x] + half * kSteps, values); }
+  SF_DEVICE void put(int half, const Steps& values) {
+    store_row(rows[threadIdx.x] + half * kSteps, values);
+  }
 
   SF_DEVICE float total() const {
     __syncthreads();
@@ -108,7 +110,7 @@ __global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER 
           row[w.lane] = lane_sums.total();
         });
         __syncthreads();
-        _Pragma("unroll 1") for (int half = 0; half < 2; ++half) write_group(w, out.by_step, half, half * w.states + first, w.states - first);
+        SF_KEEP_ROLLED for (int half = 0; half < 2; ++half) write_group(w, out.by_step, half, half * w.states + first, w.states - first);
       }
 
       w.read(x, jobs.in.u);

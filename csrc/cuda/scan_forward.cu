@@ -13,18 +13,21 @@ enum class Sweep {
 constexpr int rows_for(Sweep sweep) { return (sweep == Sweep::checkpoint ? kReach : kState) + 1; }
 
 struct SweepTensors {
-  View scratch, starts, ends, elapsed, y, checkpoints;  // for checkpoints, y is dy and `ends` the carries
+  View scratch, starts, ends, elapsed, y,
+      checkpoints;  // for checkpoints, y is dy and `ends` the carries
 };
 
 template <Sweep Kind, bool Scaled, int Rows = rows_for(Kind)>
-__global__ void __launch_bounds__(kScanChannels, 12) sweep_kernel(SF_PARAMETER ScanJobs jobs, SF_PARAMETER SweepTensors tensors) {
+__global__ void __launch_bounds__(kScanChannels, 12)
+    sweep_kernel(SF_PARAMETER ScanJobs jobs, SF_PARAMETER SweepTensors tensors) {
   __shared__ Staging staging;
   SF_DYNAMIC_SHARED(shared);
   ScanWorker<Scaled, Rows> w(jobs, tensors.scratch, staging, shared);
   for (i64 job = blockIdx.x; job < jobs.total; job += gridDim.x) {
     w.start(job);
     for (int n = 0; n < w.states; ++n) {
-      w.held(n, kState) = Kind == Sweep::summary ? 0.f : element(tensors.starts, w.b, w.k, w.span, w.channel, n);
+      w.held(n, kState) =
+          Kind == Sweep::summary ? 0.f : element(tensors.starts, w.b, w.k, w.span, w.channel, n);
       if constexpr (Kind == Sweep::checkpoint) w.held(n, kCarry) = 0.f, w.held(n, kReach) = 1.f;
     }
     const float D = w.own(jobs.in.D);
@@ -38,7 +41,8 @@ __global__ void __launch_bounds__(kScanChannels, 12) sweep_kernel(SF_PARAMETER S
       SF_EACH_STEP(t) y[t] = D * x[t], x[t] *= delta[t], span_of_chunk += delta[t];
       elapsed += span_of_chunk;
       if constexpr (Kind == Sweep::checkpoint) w.read(y, tensors.y), w.apply_gate(y);
-      float* const kept = Kind == Sweep::checkpoint ? w.checkpoint(tensors.checkpoints, step) : nullptr;
+      float* const kept =
+          Kind == Sweep::checkpoint ? w.checkpoint(tensors.checkpoints, step) : nullptr;
 
       for (int first = 0; first < w.states; first += kGroup) {
         w.stage(first, jobs.in.B, Kind == Sweep::summary ? nullptr : &jobs.in.C);
@@ -46,7 +50,8 @@ __global__ void __launch_bounds__(kScanChannels, 12) sweep_kernel(SF_PARAMETER S
           Steps B, C, decay;
           load_row(B, row);
           if constexpr (Kind != Sweep::summary) load_row(C, row + kSteps);
-          const float rate = w.held(n, kRate), B_scale = w.scale(n, kBScale), C_scale = w.scale(n, kCScale);
+          const float rate = w.held(n, kRate), B_scale = w.scale(n, kBScale),
+                      C_scale = w.scale(n, kCScale);
           float h = w.held(n, kState);
           if constexpr (Kind == Sweep::checkpoint) kept[n * kScanChannels] = h;
           SF_EACH_STEP(t) {
@@ -57,7 +62,7 @@ __global__ void __launch_bounds__(kScanChannels, 12) sweep_kernel(SF_PARAMETER S
           w.held(n, kState) = h;
           if constexpr (Kind == Sweep::checkpoint) {
             float carry = 0.f;
-            SF_UNROLL for (int t = kSteps - 1; t >= 0; --t) carry = (carry + C[t] * y[t]) * decay[t];
+  SF_UNROLL for (int t = kSteps - 1; t >= 0; --t) carry = (carry + C[t] * y[t]) * decay[t];
             w.held(n, kCarry) += w.held(n, kReach) * w.scaled(carry, C_scale);
             w.held(n, kReach) *= exp2f(span_of_chunk * rate);
           }

@@ -9,7 +9,9 @@ namespace {
 
 enum Finish { kNothing, kRelu, kMask };
 
-SF_INLINE i64 point_count(const View& spectrum, i64 rows) { return spectrum.shape[0] * rows * spectrum.shape[2]; }
+SF_INLINE i64 point_count(const View& spectrum, i64 rows) {
+  return spectrum.shape[0] * rows * spectrum.shape[2];
+}
 
 // Frequencies are numbered through the first `rows` rows of each batch item.
 SF_DEVICE Pixel point(const View& spectrum, i64 rows, i64 index) {
@@ -17,10 +19,14 @@ SF_DEVICE Pixel point(const View& spectrum, i64 rows, i64 index) {
   return {row / rows, row % rows, index % spectrum.shape[2], index < point_count(spectrum, rows)};
 }
 
-__global__ void __launch_bounds__(kThreads, 4) mix_kernel(SF_PARAMETER View out, SF_PARAMETER View spectrum, SF_PARAMETER View weight, SF_PARAMETER View bias, int finish) {
+__global__ void __launch_bounds__(kThreads, 4)
+    mix_kernel(SF_PARAMETER View out, SF_PARAMETER View spectrum, SF_PARAMETER View weight,
+               SF_PARAMETER View bias, int finish) {
   __shared__ Product product;
-  const int outputs = int(weight.shape[0]), tiles = int(ceil_div(outputs, kWidth)), first = blockIdx.x % tiles * kWidth;
-  const Pixel here = point(spectrum, spectrum.shape[1], i64(blockIdx.x / tiles) * kThreads + threadIdx.x);
+  const int outputs = int(weight.shape[0]), tiles = int(ceil_div(outputs, kWidth)),
+            first = blockIdx.x % tiles * kWidth;
+  const Pixel here =
+      point(spectrum, spectrum.shape[1], i64(blockIdx.x / tiles) * kThreads + threadIdx.x);
   float mixed[kWidth];
   product.point_at(spectrum, here);
   product.project(mixed, spectrum, weight, offset_of(weight, first), outputs - first);

@@ -7,6 +7,7 @@
 #include "launch.cuh"
 
 #define SF_UNROLL _Pragma("unroll")
+#define SF_KEEP_ROLLED _Pragma("unroll 1")
 
 namespace scanfuse {
 
@@ -58,7 +59,7 @@ struct Cells {
   // is zero if the cell is absent, or not `wanted`.
   template <class T, class Offset, class Use>
   SF_DEVICE void visit(const T* data, bool wanted, Offset offset, Use use) const {
-    _Pragma("unroll 1") for (int first = 0; first < kEach; first += kAtOnce) {
+    SF_KEEP_ROLLED for (int first = 0; first < kEach; first += kAtOnce) {
       float values[kAtOnce];
       i64 offsets[kAtOnce];
       SF_UNROLL for (int i = 0; i < kAtOnce; ++i) {

@@ -178,5 +178,7 @@ def write_image(picture: Picture, path: PathLike, file_format: str | None = None
     spec["png:filter"] = _ACTIVE_SUB_FILTER
     with atomically(path) as partial:
         pixels = np.ascontiguousarray(samples)
-        if not (writer.open(_name(partial), spec) and writer.write_image(pixels) and writer.close()):
+        if not (
+            writer.open(_name(partial), spec) and writer.write_image(pixels) and writer.close()
+        ):
             raise OSError(f"{path} cannot be written: {writer.geterror().strip()}")

@@ -18,7 +18,10 @@ def test_the_cpu_kernels_are_the_default():
 
 @pytest.mark.parametrize(
     ("x", "backend", "reason"),
-    [(X.double(), "cpu", "float64 runs only on the reference"), (X, "triton", "takes cuda tensors|not installed")],
+    [
+        (X.double(), "cpu", "float64 runs only on the reference"),
+        (X, "triton", "takes cuda tensors|not installed"),
+    ],
 )
 def test_a_named_back_end_runs_or_says_why_not(x, backend, reason):
     with pytest.raises(RuntimeError, match=reason):

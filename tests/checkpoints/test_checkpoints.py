@@ -15,7 +15,9 @@ MODELS = {
     "rdn": lambda: tiny_mambasr(encoder="rdn", fft_conv=False),
     "srno": lambda: tiny_mambasr(groups=0),
     "c2ssm": lambda: tiny_c2ssm(depths=(2, 1, 3), heads=(2, 1, 4)),
-    "soft": lambda: tiny_c2ssm(assignment="soft", anchors="sampled", centroids=(2, 3), folds=(1, 2, 1)),
+    "soft": lambda: tiny_c2ssm(
+        assignment="soft", anchors="sampled", centroids=(2, 3), folds=(1, 2, 1)
+    ),
     "ss2d": lambda: tiny_c2ssm(mixer="ss2d", modulator=False, expansion=1.7, latent_depth=0),
     "plain": lambda: tiny_c2ssm(mixer=None),
 }
@@ -60,8 +62,14 @@ def _authors(name):
         ("srno", _authors("sronet")),
         ("c2ssm", lambda state: state),
         ("c2ssm", lambda state: {"params": state}),
-        ("c2ssm", lambda state: {"params": {k: v * 0 for k, v in state.items()}, "params_ema": state}),
-        ("c2ssm", lambda state: {"state_dict": {f"module._orig_mod.{k}": v for k, v in state.items()}}),
+        (
+            "c2ssm",
+            lambda state: {"params": {k: v * 0 for k, v in state.items()}, "params_ema": state},
+        ),
+        (
+            "c2ssm",
+            lambda state: {"state_dict": {f"module._orig_mod.{k}": v for k, v in state.items()}},
+        ),
     ],
 )
 def test_other_peoples_files(name, wrap, tmp_path):
@@ -70,7 +78,9 @@ def test_other_peoples_files(name, wrap, tmp_path):
     assert _output(sf.load(tmp_path / "model.pth")).equal(_output(model))
 
 
-@pytest.mark.parametrize("missing", ["encoder_level1.0.", "encoder_level1.1.", "decoder_level3.2.", "up.body.0.bias"])
+@pytest.mark.parametrize(
+    "missing", ["encoder_level1.0.", "encoder_level1.1.", "decoder_level3.2.", "up.body.0.bias"]
+)
 def test_missing_weights_are_listed(missing):
     state = {k: v for k, v in MODELS["c2ssm"]().state_dict().items() if not k.startswith(missing)}
     with pytest.raises(ValueError, match=f"(?s)Missing key.*{missing}"):
@@ -80,7 +90,9 @@ def test_missing_weights_are_listed(missing):
 def test_a_published_model_without_its_last_block_is_refused():
     state = sf.models.MambaSR().state_dict()
     with pytest.raises(ValueError, match=r"(?s)Missing key.*layers\.1\.residual_group\.blocks\.5"):
-        sf.load({k: v for k, v in state.items() if not k.startswith("layers.1.residual_group.blocks.5")})
+        sf.load(
+            {k: v for k, v in state.items() if not k.startswith("layers.1.residual_group.blocks.5")}
+        )
 
 
 def test_weights_for_another_clustering_are_refused():
@@ -99,7 +111,9 @@ def test_a_pickle_with_code_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("save", [sf.save, lambda model, path: torch.save(model.state_dict(), path)])
+@pytest.mark.parametrize(
+    "save", [sf.save, lambda model, path: torch.save(model.state_dict(), path)]
+)
 @pytest.mark.parametrize("kept", [0, 5, 3000])
 def test_a_cut_file_is_named(save, kept, tmp_path):
     save(tiny_c2ssm(), path := tmp_path / "cut")

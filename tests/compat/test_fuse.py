@@ -36,7 +36,11 @@ class LikeMambaIR(nn.Module):
             u, (x_proj, dt_proj) = x.flatten(2)[..., order], self.projections()
             r, B, C = (x_proj[k] @ u).split([1, 4, 4], 1)
             A, D = -self.A_logs.chunk(4)[k].exp(), self.Ds.chunk(4)[k]
-            results.append(self.recur(u, dt_proj[k] @ r, A, B, C, D, self.dt_projs_bias[k])[..., order.argsort()])
+            results.append(
+                self.recur(u, dt_proj[k] @ r, A, B, C, D, self.dt_projs_bias[k])[
+                    ..., order.argsort()
+                ]
+            )
         return results
 
     def forward_core(self, x):
@@ -74,7 +78,9 @@ class LikeVMamba(LikeMambaIR):
         return self.out_norm(sum(self.directions(x)).mT.unflatten(1, x.shape[2:]))
 
     def forward(self, x):
-        return self.out_proj(self.forward_core(self.conv2d(self.in_proj(x)[..., :16].movedim(-1, 1))))
+        return self.out_proj(
+            self.forward_core(self.conv2d(self.in_proj(x)[..., :16].movedim(-1, 1)))
+        )
 
 
 class OtherOrders(LikeMambaIR):
@@ -107,10 +113,17 @@ class NeedsMore(LikeMambaIR):
         return super().forward(x) + prompt
 
 
-@pytest.mark.parametrize("kind", [LikeMambaIR, functools.partial(LikeMambaIR, 0.2), OtherGate, LikeVMamba])
+@pytest.mark.parametrize(
+    "kind", [LikeMambaIR, functools.partial(LikeMambaIR, 0.2), OtherGate, LikeVMamba]
+)
 def test_a_module_moves_to_the_2d_scan_and_keeps_its_parameters(kind):
     model, x = nn.Sequential(kind()).eval(), torch.randn(2, 6, 11, 8)
-    before, state, parameters, seed = model(x), copy.deepcopy(model.state_dict()), list(model.parameters()), torch.get_rng_state()
+    before, state, parameters, seed = (
+        model(x),
+        copy.deepcopy(model.state_dict()),
+        list(model.parameters()),
+        torch.get_rng_state(),
+    )
     with torch.no_grad():
         assert [sf.compat.fuse(model).fused for _ in range(2)] == [["0"]] * 2
     assert torch.get_rng_state().equal(seed) and not model[0].training
@@ -123,7 +136,9 @@ def test_a_module_moves_to_the_2d_scan_and_keeps_its_parameters(kind):
     assert_close(twin(x), before)
 
 
-@pytest.mark.parametrize("kind", [OtherOrders, LargeWindows, NoRecurrence, FrozenRates, WeightedDirections, NeedsMore])
+@pytest.mark.parametrize(
+    "kind", [OtherOrders, LargeWindows, NoRecurrence, FrozenRates, WeightedDirections, NeedsMore]
+)
 def test_an_edited_module_is_left_alone(kind):
     model = nn.ModuleDict({"plain": LikeMambaIR(), "edited": kind()})
     report = sf.compat.fuse(model)
@@ -138,13 +153,19 @@ class Enlarging(nn.Sequential):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("build", [tiny_c2ssm, lambda: Enlarging(tiny_mambasr())], ids=["c2ssm", "mambasr"])
+@pytest.mark.parametrize(
+    "build", [tiny_c2ssm, lambda: Enlarging(tiny_mambasr())], ids=["c2ssm", "mambasr"]
+)
 def test_fvcore_counts_what_torch_counts(build):
     from fvcore.nn import FlopCountAnalysis
 
     model, x = build(), torch.rand(1, 3, 16, 24)
     with FlopCounterMode(display=False) as counter:
         model(x)
-    expected = {str(op).removeprefix("scanfuse."): n // 2 for op, n in counter.get_flop_counts()["Global"].items() if "scanfuse" in str(op)}
+    expected = {
+        str(op).removeprefix("scanfuse."): n // 2
+        for op, n in counter.get_flop_counts()["Global"].items()
+        if "scanfuse" in str(op)
+    }
     found = FlopCountAnalysis(model, x).set_op_handle(**sf.compat.fvcore_handles()).by_operator()
     assert len(expected) > 4 and {name: found[name] for name in expected} == expected

@@ -11,13 +11,21 @@ from tests.support import assert_close
 
 
 def _tensors():
-    return calls.selective_scan((2, 6, 1, 9), groups=(2, 2), extras=("D", "z", "delta_bias")).tensors
+    return calls.selective_scan(
+        (2, 6, 1, 9), groups=(2, 2), extras=("D", "z", "delta_bias")
+    ).tensors
 
 
 def _exact(tensors, dout):
     leaves = {name: t.double().requires_grad_() for name, t in tensors.items()}
     y, last = sf.selective_scan(**leaves, delta_softplus=True, return_last_state=True)
-    return y, last, dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dout.double()), strict=True))
+    return (
+        y,
+        last,
+        dict(
+            zip(leaves, torch.autograd.grad(y, list(leaves.values()), dout.double()), strict=True)
+        ),
+    )
 
 
 def test_find_spec_and_a_second_install(installed):
@@ -28,17 +36,25 @@ def test_it_says_when_it_hides_the_real_package(uninstalled, tmp_path, monkeypat
     (tmp_path / "mamba_ssm.py").write_text("Mamba = 'real'")
     monkeypatch.syspath_prepend(tmp_path)
     assert importlib.import_module("mamba_ssm").Mamba == "real"
-    with pytest.warns(UserWarning, match="stands in for the installed mamba_ssm. Code that has already"):
+    with pytest.warns(
+        UserWarning, match="stands in for the installed mamba_ssm. Code that has already"
+    ):
         sf.compat.install()
     assert importlib.import_module("mamba_ssm").Mamba is sf.compat.mamba.Mamba
 
 
 @pytest.mark.parametrize(
     "statement",
-    ["from mamba_ssm import Mamba2", "import mamba_ssm.utils.generation", "from mamba_ssm.ops.selective_scan_interface import mamba_inner_fn"],
+    [
+        "from mamba_ssm import Mamba2",
+        "import mamba_ssm.utils.generation",
+        "from mamba_ssm.ops.selective_scan_interface import mamba_inner_fn",
+    ],
 )
 def test_other_names_list_what_is_supplied(installed, statement):
-    with pytest.raises(ImportError, match=r"(?s)does not supply mamba_ssm.*selective_scan_fn.*RMSNorm"):
+    with pytest.raises(
+        ImportError, match=r"(?s)does not supply mamba_ssm.*selective_scan_fn.*RMSNorm"
+    ):
         exec(statement)
 
 
@@ -60,13 +76,20 @@ def test_the_extension(installed):
     assert_close(gated, y)
     assert_close(out * F.silu(tensors["z"]), y)
     assert_close(states[:, :, -1, 1::2], last)
-    *found, dz, again = selective_scan_cuda.bwd(*tensors.values(), dout, states, out, room[:, 6:], True, True)
+    *found, dz, again = selective_scan_cuda.bwd(
+        *tensors.values(), dout, states, out, room[:, 6:], True, True
+    )
     assert dz.data_ptr() == room[:, 6:].data_ptr()
-    for value, expected in zip([room[:, 6:], again, *found], [grads.pop("z"), y, *grads.values()], strict=True):
+    for value, expected in zip(
+        [room[:, 6:], again, *found], [grads.pop("z"), y, *grads.values()], strict=True
+    ):
         assert_close(value, expected)
     bare = [*tensors.values()][:5] + [None] * 3
     assert len(selective_scan_cuda.fwd(*bare, False)) == 2
-    assert selective_scan_cuda.bwd(*bare, dout, states, None, None, False, False)[5:] == [None, None]
+    assert selective_scan_cuda.bwd(*bare, dout, states, None, None, False, False)[5:] == [
+        None,
+        None,
+    ]
 
 
 @pytest.mark.parametrize("name", ["core", "oflex"])
@@ -79,7 +102,9 @@ def test_vmambas_extensions(installed, name):
     y, _, grads = _exact(tensors, dout)
     assert out.dtype == (torch.float32 if name == "oflex" else torch.float16)
     assert_close(out, y, 2e-5 if name == "oflex" else 1e-3)
-    for value, key in zip(module.bwd(*tensors.values(), dout, states, True, 1), tensors, strict=True):
+    for value, key in zip(
+        module.bwd(*tensors.values(), dout, states, True, 1), tensors, strict=True
+    ):
         assert value.dtype == tensors[key].dtype
         assert_close(value, grads[key], 1e-3)
 
@@ -88,7 +113,10 @@ def test_channels_that_share_a_step(installed):
     import selective_scan_cuda_oflex as module
 
     u, delta, A, B, C, D, _, bias = _tensors().values()
-    shared, each = (delta[:, :2], bias[:2]), (delta[:, [0, 0, 0, 1, 1, 1]], bias[[0, 0, 0, 1, 1, 1]])
+    shared, each = (
+        (delta[:, :2], bias[:2]),
+        (delta[:, [0, 0, 0, 1, 1, 1]], bias[[0, 0, 0, 1, 1, 1]]),
+    )
     found, expected = (module.bwd(u, d, A, B, C, D, b, u, None, True, 1) for d, b in (shared, each))
     assert_close(found[1], expected[1].unflatten(1, (2, 3)).sum(2))
 
@@ -97,7 +125,8 @@ def test_mamba_step_by_step(installed):
     from mamba_ssm.modules.mamba_simple import Mamba
 
     block, x = Mamba(10, d_state=3, d_conv=3), torch.randn(2, 7, 10)
-    names = "A_log D in_proj.weight conv1d.weight conv1d.bias x_proj.weight dt_proj.weight dt_proj.bias out_proj.weight"
+    names = "A_log D in_proj.weight conv1d.weight conv1d.bias x_proj.weight"
+    names += " dt_proj.weight dt_proj.bias out_proj.weight"
     assert list(block.state_dict()) == names.split()
     block.dt_proj.bias.detach().zero_()
     window, h, outputs = torch.zeros(2, 20, 3), torch.zeros(2, 20, 3), []

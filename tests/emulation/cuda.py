@@ -1,6 +1,7 @@
 """Builds csrc/cuda for the CPU, and makes that the "cuda" back end."""
 
 import dataclasses
+import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -27,14 +28,25 @@ def build(sanitizer=None, sources=ROOT / "csrc"):
     import pybind11
 
     own = Path(__file__).with_name("include")
-    flags = ["-std=c++20", "-O1", "-g1", "-fPIC", "-fvisibility=hidden", "-Wno-unknown-pragmas", f"-I{own}"]
+    flags = [
+        "-std=c++20",
+        "-O1",
+        "-g1",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-Wno-unknown-pragmas",
+        f"-I{own}",
+    ]
     flags += [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else []
     files = sorted([*sources.glob("cuda/*"), *sources.glob("common/*"), *own.glob("*")])
     digest = hashlib.sha256(repr(flags).encode() + b"".join(f.read_bytes() for f in files))
     folder = ROOT / "build" / "emulation" / digest.hexdigest()[:16]
     module = folder / f"_cuda{sysconfig.get_config_var('EXT_SUFFIX')}"
-    if not module.exists():
-        folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if module.exists():
+            return module
         for path in (_toolkit_headers(), pybind11.get_include(), sysconfig.get_path("include")):
             flags += ["-isystem", path]
         units = {f: folder / f"{f.name}.o" for f in files if f.suffix in (".cu", ".cpp")}

@@ -10,7 +10,9 @@ _spans = []
 
 def _guarded(access, mask_at):
     def run(self, pointers, *rest):
-        places = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)]
+        places = pointers.data[
+            np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)
+        ]
         inside = np.zeros(places.shape, bool)
         for first, last in _spans:
             inside |= (places >= first) & (places <= last)
@@ -27,7 +29,9 @@ def install():
         copies = start(self, *arguments)
         _spans.clear()
         for t in filter(torch.is_tensor, tree_leaves(copies)):
-            reach = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+            reach = sum(
+                (size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True)
+            )
             _spans.append((t.data_ptr(), t.data_ptr() + reach * t.element_size()))
         return copies
 

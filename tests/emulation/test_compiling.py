@@ -13,14 +13,18 @@ from benchmarks import instructions, offline
 from scanfuse.tools import calls
 from scanfuse.tools.bench.cases import standard_cases
 from tests.emulation import cuda
-from tests.support import ROOT, run
+from tests.support import build_elsewhere, run
 
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10, "gfx942": 64 << 10}
-needs_module = pytest.mark.skipif(not importlib.util.find_spec("scanfuse._cuda"), reason="built without nvcc")
+needs_module = pytest.mark.skipif(
+    not importlib.util.find_spec("scanfuse._cuda"), reason="built without nvcc"
+)
 
 
 def _both_ways(call, dtype=torch.float32):
-    floats = {n: t.to(dtype).requires_grad_() for n, t in call.tensors.items() if t.is_floating_point()}
+    floats = {
+        n: t.to(dtype).requires_grad_() for n, t in call.tensors.items() if t.is_floating_point()
+    }
     if isinstance(call.function, torch.nn.Module):
         call.function.to(dtype)
     y = call.run(call.tensors | floats)[-1]
@@ -69,7 +73,9 @@ def test_triton_in_half_precision(dtype):
 
 def test_new_image_sizes_stop_compiling():
     def sizes(sides):
-        return lambda: [calls.channel_norm((1, 32, *size)).run() for size in itertools.product(sides, sides)]
+        return lambda: [
+            calls.channel_norm((1, 32, *size)).run() for size in itertools.product(sides, sides)
+        ]
 
     few, many = (offline.compile_launches(sizes(range(20, end)), "sm_90") for end in (24, 40))
     assert len(few) == len(many) <= 2
@@ -120,10 +126,8 @@ print("all launched")
 @pytest.mark.matrix
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_cuda_compiles_for_three_generations(tmp_path):
-    for name in ("csrc", "pysrc", "triton_kernels", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
-        (tmp_path / name).symlink_to(ROOT / name)
-    run("setup.py", "build_ext", "--build-lib=lib", cwd=tmp_path, env={"TORCH_CUDA_ARCH_LIST": "8.0;9.0;10.0"})
-    binary = next(tmp_path.glob("lib/scanfuse/_cuda*")).read_bytes()
+    library = build_elsewhere(tmp_path, TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0")
+    binary = next(library.glob("scanfuse/_cuda*")).read_bytes()
     for target in ("sm_80", "sm_90", "sm_100"):
         _assert_cuda_fits(binary, target)
     assert "sm_100" in offline.cuobjdump(binary, "-lptx")

@@ -6,28 +6,59 @@ import subprocess
 import pytest
 
 from tests.emulation import cuda
-from tests.support import ROOT, run
+from tests.support import ROOT, build_elsewhere, run
 
-SHARED = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "tests/ops", "tests/test_golden.py", "tests/test_properties.py"]
-SMOKE = ["-k", "test_matches_float64 or test_any_sizes or test_grouped or test_settings or several_spans or output_widths"]
+SHARED = [
+    "-m",
+    "pytest",
+    "-q",
+    "-x",
+    "-p",
+    "no:cacheprovider",
+    "tests/ops",
+    "tests/test_golden.py",
+    "tests/test_properties.py",
+]
+SMOKE = [
+    "-k",
+    "matches_float64 or any_sizes or grouped or settings or several_spans or output_widths",
+]
 needs_toolkit = pytest.mark.skipif(not cuda.is_possible(), reason="needs g++ and the CUDA toolkit")
 
 
-def test_triton_in_its_interpreter():
+@pytest.mark.parametrize("part", range(4))
+def test_triton_in_its_interpreter(part):
     pytest.importorskip("triton")
-    assert " passed" in run(*SHARED, "--only=triton", env={"TRITON_INTERPRET": "1"}).stdout
+    assert (
+        " passed"
+        in run(
+            *SHARED,
+            "--only=triton",
+            f"--part={part}/4",
+            env={"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
+        ).stdout
+    )
 
 
 def run_emulated(*selection, sanitizer=None, sources=ROOT / "csrc", check=True):
     env = {"OMP_NUM_THREADS": "1"} | (sanitizer_environment(sanitizer) if sanitizer else {})
     module = cuda.build(sanitizer, sources)
-    return run(*SHARED, "-s", "--only=cuda", f"--emulated-cuda={module}", *selection, env=env, check=check)
+    return run(
+        *SHARED, "-s", "--only=cuda", f"--emulated-cuda={module}", *selection, env=env, check=check
+    )
 
 
 def sanitizer_environment(sanitizer):
     libraries = ["libtsan.so" if sanitizer == "thread" else "libasan.so", "libstdc++.so"]
-    paths = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in libraries]
-    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1"}
+    paths = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in libraries
+    ]
+    return {
+        "LD_PRELOAD": " ".join(paths),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
+    }
 
 
 @needs_toolkit
@@ -39,7 +70,10 @@ def test_cuda_on_cpu_threads():
 @pytest.mark.matrix
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_cuda_under_a_sanitizer(sanitizer):
-    assert " passed" in run_emulated(*SMOKE if sanitizer == "thread" else [], sanitizer=sanitizer).stdout
+    assert (
+        " passed"
+        in run_emulated(*SMOKE if sanitizer == "thread" else [], sanitizer=sanitizer).stdout
+    )
 
 
 @needs_toolkit
@@ -59,3 +93,13 @@ def test_the_sanitizers_catch(tmp_path, sanitizer, right, wrong, report):
     result = run_emulated(*SMOKE, sanitizer=sanitizer, sources=tmp_path / "csrc", check=False)
     assert result.returncode != 0
     assert report in result.stderr
+
+
+@pytest.mark.matrix
+def test_cpu_kernels_under_the_sanitizers(tmp_path):
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    library = build_elsewhere(tmp_path, CXXFLAGS=f"-O1 {flags}", LDFLAGS=flags, SCANFUSE_CUDA="0")
+    env = sanitizer_environment("address") | {"PYTHONPATH": str(library)}
+    assert str(library) in run("-c", "import scanfuse; print(scanfuse.__file__)", env=env).stdout
+    selection = "-k", "not reference and not torch_tools and not million and not 4k"
+    assert " passed" in run(*SHARED, "-s", *selection, env=env).stdout

@@ -9,7 +9,8 @@ from tests.support import assert_close, tiny_c2ssm, tiny_mambasr
 
 
 @pytest.mark.parametrize(
-    ("settings", "count"), [({}, 2_842_363), ({"mixer": None}, 2_326_471), ({"modulator": False}, 2_661_287)]
+    ("settings", "count"),
+    [({}, 2_842_363), ({"mixer": None}, 2_326_471), ({"modulator": False}, 2_661_287)],
 )
 def test_c2ssm_has_the_papers_parameters(settings, count):
     assert sum(p.numel() for p in sf.models.C2SSM(**settings).parameters()) == count
@@ -17,7 +18,9 @@ def test_c2ssm_has_the_papers_parameters(settings, count):
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 5), (23, 41)], ids=str)
 @pytest.mark.parametrize(
-    "settings", [{}, {"mixer": "ss2d"}, {"assignment": "soft", "anchors": "sampled", "centroids": (2, 3)}], ids=str
+    "settings",
+    [{}, {"mixer": "ss2d"}, {"assignment": "soft", "anchors": "sampled", "centroids": (2, 3)}],
+    ids=str,
 )
 def test_c2ssm_at_any_size(size, settings):
     model, x = tiny_c2ssm(**settings).eval(), torch.rand(2, 3, *size)
@@ -41,7 +44,11 @@ def test_mambasr_gives_the_size_asked_for(sides, request_, size):
     assert_close(result, model.double()(x.double(), **request_))
 
 
-@pytest.mark.parametrize("request_", [{}, {"scale": 2, "size": (4, 4)}, {"scale": 0}, {"scale": float("nan")}, {"size": (0, 3)}], ids=str)
+@pytest.mark.parametrize(
+    "request_",
+    [{}, {"scale": 2, "size": (4, 4)}, {"scale": 0}, {"scale": float("nan")}, {"size": (0, 3)}],
+    ids=str,
+)
 def test_mambasr_refuses_a_wrong_request(request_):
     with pytest.raises(ValueError, match=r"scale|sides"):
         tiny_mambasr()(torch.rand(1, 3, 4, 4), **request_)
@@ -49,7 +56,9 @@ def test_mambasr_refuses_a_wrong_request(request_):
 
 def test_queries_for_every_pixel_give_the_image():
     model, x, sizes = tiny_mambasr(), torch.rand(2, 3, 4, 5), torch.tensor([[9, 12], [6, 18]])
-    queries = torch.stack([torch.cartesian_prod(*map(torch.arange, size)) for size in sizes.tolist()])
+    queries = torch.stack(
+        [torch.cartesian_prod(*map(torch.arange, size)) for size in sizes.tolist()]
+    )
     found = model(x, size=sizes, queries=queries)
     for i, size in enumerate(sizes.tolist()):
         assert_close(found[i], model(x[i : i + 1], size=size)[0].flatten(1))
@@ -59,7 +68,11 @@ def test_queries_for_every_pixel_give_the_image():
 
 @pytest.mark.parametrize("name", ["c2ssm", "mambasr"])
 def test_training_follows_the_references_loss_curve(name):
-    first, target = (tiny_c2ssm(), torch.rand(2, 3, 32, 40)) if name == "c2ssm" else (tiny_mambasr(), torch.rand(2, 3, 30))
+    first, target = (
+        (tiny_c2ssm(), torch.rand(2, 3, 32, 40))
+        if name == "c2ssm"
+        else (tiny_mambasr(), torch.rand(2, 3, 30))
+    )
     x = target / 2 if name == "c2ssm" else torch.rand(2, 3, 6, 7)
     keywords = {} if name == "c2ssm" else {"scale": 3, "queries": torch.randint(18, (2, 30, 2))}
     curves = []

@@ -20,7 +20,9 @@ class Applied(torch.nn.Module):
 MODULES = {
     "SS2D": lambda: Applied(sf.nn.SS2D(6), lambda m, x: m(x.movedim(1, -1))),
     "ClusterScan": lambda: sf.nn.ClusterScan(6, heads=2, fold=2),
-    "soft ClusterScan": lambda: sf.nn.ClusterScan(6, fold=2, assignment="soft", anchors="sampled").eval(),
+    "soft ClusterScan": lambda: sf.nn.ClusterScan(
+        6, fold=2, assignment="soft", anchors="sampled"
+    ).eval(),
     "SpatialChannelModulator": lambda: sf.nn.SpatialChannelModulator(6),
     "FourierUnit": lambda: sf.nn.FourierUnit(6),
     "FFTConv": lambda: sf.nn.FFTConv(6),
@@ -53,7 +55,9 @@ def test_one_graph_serves_every_size(name):
             assert_close(_gradients(compiled, module, x), _gradients(module, module, x), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["SS2D", *(pytest.param(n, marks=pytest.mark.matrix) for n in MODULES if n != "SS2D")])
+@pytest.mark.parametrize(
+    "name", ["SS2D", *(pytest.param(n, marks=pytest.mark.matrix) for n in MODULES if n != "SS2D")]
+)
 def test_inductor(name):
     torch.compiler.reset()
     module, x = MODULES[name](), _input(name)
@@ -119,8 +123,17 @@ def in_two_processes():
 
 
 def test_distributed_data_parallel():
-    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    assert run(*launcher, "-m", "tests.models.test_torch_tools").stdout.count("the same gradients") == 2
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    assert (
+        run(*launcher, "-m", "tests.models.test_torch_tools").stdout.count("the same gradients")
+        == 2
+    )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ def test_an_index_out_of_range_gives_nothing(variant):
     with torch.device(variant.device):
         weights = torch.ones(1, 1, 1, 2, 3, requires_grad=True)
         scores = torch.ones(1, 1, 1, 4, requires_grad=True)
-        y = sf.cluster_diffuse(weights, sf.Assignment(scores, torch.tensor([[[[1, 2, -1, 2**32]]]])))
+        y = sf.cluster_diffuse(
+            weights, sf.Assignment(scores, torch.tensor([[[[1, 2, -1, 2**32]]]]))
+        )
     assert y[0, 0, 0].tolist() == [1, 0, 0, 0]
     assert torch.autograd.grad(y.sum(), scores)[0].flatten().tolist() == [3, 0, 0, 0]
 

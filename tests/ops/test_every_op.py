@@ -48,7 +48,9 @@ def transposed(t):
 
 
 @pytest.mark.kernels_only
-@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, sliced, transposed], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "layout", [torch.Tensor.contiguous, sliced, transposed], ids=lambda f: f.__name__
+)
 def test_layouts(variant, op, layout):
     assert_matches(variant, needs(variant, CALLS[op](NARROW)), layout)
 
@@ -59,7 +61,9 @@ def test_expanded_inputs_and_gradients(variant, op):
     name, x = next(iter(call.tensors.items()))
     call.tensors[name] = x[:1].expand_as(x)
     inner = call.function
-    call.function = lambda **tensors: sum(y.sum() for y in torch.utils._pytree.tree_leaves(inner(**tensors)))
+    call.function = lambda **tensors: sum(
+        y.sum() for y in torch.utils._pytree.tree_leaves(inner(**tensors))
+    )
     assert_matches(variant, call, outputs=1e-4)
 
 
@@ -67,7 +71,10 @@ def test_expanded_inputs_and_gradients(variant, op):
 def test_half_precision(variant, op, dtype):
     """One rounding errs by about a fifth of eps. The FFT conv block rounds between its layers,
     which moves some of its ReLUs across zero."""
-    call, eps = changed(needs(variant, CALLS[op](NARROW)), lambda t: t.to(dtype)), torch.finfo(dtype).eps
+    call, eps = (
+        changed(needs(variant, CALLS[op](NARROW)), lambda t: t.to(dtype)),
+        torch.finfo(dtype).eps,
+    )
     kinked = op == "fft_conv_block"
     found = assert_matches(variant, call, outputs=eps, gradients=eps**0.5 if kinked else 2 * eps)
     assert found["output 0"].dtype == (torch.float32 if op == "head" else dtype)
@@ -127,5 +134,8 @@ def test_offsets_past_32_bits(variant, op, axis):
     strides[axis] = 2**31 // (x.shape[axis] - 1) + 64
     far = torch.empty_strided(x.shape, strides, dtype=torch.float16, device=variant.device).copy_(x)
     near = changed(call, lambda t: t.to(variant.device))
-    found, expected = (check.results(c) for c in (type(call)(call.family, call.function, near.tensors | {name: far}), near))
+    found, expected = (
+        check.results(c)
+        for c in (type(call)(call.family, call.function, near.tensors | {name: far}), near)
+    )
     assert max(check.errors(found, expected).values()) < 2e-3

@@ -15,7 +15,9 @@ def test_against_the_recurrence_written_out(variant):
     for t in range(u.shape[2]):
         step = steps[:, :, t, None]
         h = torch.exp(step * A) * h + step * B[..., t] * u[:, :, t, None]
-        outputs.append(((C[..., t] * h).sum(2) + D * u[:, :, t]) * z[:, :, t] * z[:, :, t].sigmoid())
+        outputs.append(
+            ((C[..., t] * h).sum(2) + D * u[:, :, t]) * z[:, :, t] * z[:, :, t].sigmoid()
+        )
     y, last = changed(call, lambda t: t.to(variant.device)).run()
     assert_close(y, torch.stack(outputs, 2))
     assert_close(last, h)
@@ -38,7 +40,9 @@ def test_lengths_around_a_chunk_and_a_span(variant, length):
     assert_matches(variant, calls.selective_scan((1, 3, 1, length), states=2))
 
 
-@pytest.mark.parametrize(("channels", "states", "rank"), [(1, 1, 1), (35, 16, 2), (5, 37, 19), (70, 1, 48)])
+@pytest.mark.parametrize(
+    ("channels", "states", "rank"), [(1, 1, 1), (35, 16, 2), (5, 37, 19), (70, 1, 48)]
+)
 def test_any_sizes_in_2d(variant, channels, states, rank):
     assert_matches(variant, calls.selective_scan_2d((1, channels, 3, 6), states, rank))
 
@@ -113,7 +117,9 @@ def test_softplus_far_from_zero(variant, raw):
 
 @pytest.mark.large
 @pytest.mark.kernels_only
-@pytest.mark.parametrize("shape", [(65_537, 1, 1, 2), (1, 65_537, 1, 2), (1, 1, 1, 64 * 65_537)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(65_537, 1, 1, 2), (1, 65_537, 1, 2), (1, 1, 1, 64 * 65_537)], ids=str
+)
 def test_more_than_65535_of_anything(variant, shape):
     call = calls.selective_scan(shape, states=1, extras=("D",))
     if shape[3] == 2:

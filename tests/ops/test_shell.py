@@ -11,7 +11,9 @@ from scanfuse.tools import calls
 from tests.support import assert_matches, needs
 
 
-@pytest.mark.parametrize("settings", [{"normed": False}, {"outputs": 7}, {"hidden": 1}, {"hidden": 70}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"normed": False}, {"outputs": 7}, {"hidden": 1}, {"hidden": 70}], ids=str
+)
 @pytest.mark.parametrize("channels", [5, 66])
 def test_gated_ffn(variant, channels, settings):
     assert_matches(variant, needs(variant, calls.gated_ffn((1, channels, 7, 15), **settings)))
@@ -52,5 +54,8 @@ def test_folded_first_and_last_convolutions(variant, size):
         return resample.up_then_conv(resample.conv_then_down(x, first, second), third, fourth)
 
     shapes = (5, 3, 3, 3), (5,), (6, 20, 1, 1), (6,), (16, 6, 1, 1), (16,), (3, 4, 3, 3), (3,)
-    tensors = {"x": torch.randn(2, 3, *size), **{f"w{i}": torch.randn(s) for i, s in enumerate(shapes)}}
+    tensors = {
+        "x": torch.randn(2, 3, *size),
+        **{f"w{i}": torch.randn(s) for i, s in enumerate(shapes)},
+    }
     assert_matches(variant, calls.Call("conv3x3", run, tensors))

@@ -25,7 +25,10 @@ def test_opcheck(variant, op):
     found = dict(registered_calls(lambda: check.results(call, lambda t: t.to(variant.device))))
     for overload, arguments in found.items():
         if not overload.name().endswith("_backward"):
-            arguments = [a.clone().requires_grad_() if torch.is_tensor(a) and a.is_floating_point() else a for a in arguments]
+            arguments = [
+                a.clone().requires_grad_() if torch.is_tensor(a) and a.is_floating_point() else a
+                for a in arguments
+            ]
         assert set(torch.library.opcheck(overload, arguments).values()) == {"SUCCESS"}
 
 
@@ -41,7 +44,9 @@ def test_the_calls_reach_every_registered_op():
 def test_compiles_to_one_graph(variant, op):
     torch.compiler.reset()
     call = needs(variant, CALLS[op](TINY))
-    compiled = Call(call.family, torch.compile(call.function, fullgraph=True, backend="aot_eager"), call.tensors)
+    compiled = Call(
+        call.family, torch.compile(call.function, fullgraph=True, backend="aot_eager"), call.tensors
+    )
     found = check.results(compiled, lambda t: t.to(variant.device))
     assert max(check.errors(found, check.exact_results(call)).values()) < check.GRADIENT_TOLERANCE
 
@@ -55,7 +60,9 @@ def _as_function(call):
 def test_a_second_derivative_is_right_or_refused(op):
     def second(call):
         function, x = _as_function(call)
-        (slope,) = torch.autograd.grad(function(x.requires_grad_()).square().sum(), x, create_graph=True)
+        (slope,) = torch.autograd.grad(
+            function(x.requires_grad_()).square().sum(), x, create_graph=True
+        )
         return torch.autograd.grad(slope.square().sum(), x)[0]
 
     call = CALLS[op](TINY)
@@ -74,7 +81,9 @@ def test_function_transforms(op):
     assert_close(torch.func.grad(lambda t: function(t).square().sum())(x), expected, 1e-4)
     assert_close(torch.vmap(function)(torch.stack([x, direction]))[1], function(direction))
     with forward_ad.dual_level():
-        tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(x, direction)).square().sum()).tangent
+        tangent = forward_ad.unpack_dual(
+            function(forward_ad.make_dual(x, direction)).square().sum()
+        ).tangent
     assert_close(tangent, (expected * direction).sum(), 1e-3)
 
 
@@ -88,7 +97,9 @@ def test_flops_follow_the_stated_convention():
     pixels = 2 * 3 * 5
     assert _flops(calls.selective_scan(TINY, states=7).run) == 2 * pixels * 4 * 7 * 3
     projections = 4 * (2 + 2 * 7) * 4 + 4 * 4 * 2
-    assert _flops(calls.selective_scan_2d(TINY, 7, 2).run) == 2 * pixels * (projections + 4 * 4 * 7 * 3)
+    assert _flops(calls.selective_scan_2d(TINY, 7, 2).run) == 2 * pixels * (
+        projections + 4 * 4 * 7 * 3
+    )
     assert _flops(calls.fourier_unit((1, 4, 4, 4)).run) == 2 * (4 * 3 * 8 * 8 + 1.25 * 16 * 4 * 8)
     assert _flops(calls.gated_ffn(TINY, hidden=6).run) == 2 * pixels * (4 * 12 + 9 * 12 + 6 * 4)
 
@@ -96,7 +107,9 @@ def test_flops_follow_the_stated_convention():
 def test_c2ssm_has_the_papers_multiply_adds():
     model = sf.models.C2SSM()
     with sf.use_backend("reference"):
-        assert _flops(lambda: model(torch.rand(1, 3, 64, 64))) / 2 == pytest.approx(0.407e9, rel=0.02)
+        assert _flops(lambda: model(torch.rand(1, 3, 64, 64))) / 2 == pytest.approx(
+            0.407e9, rel=0.02
+        )
 
 
 def test_the_backward_pass_uses_its_forward_back_end():
@@ -118,6 +131,8 @@ class _Scanned(torch.utils.data.Dataset):
 
 def test_in_forked_loader_workers():
     here = [_Scanned()[i] for i in range(2)]
-    loader = torch.utils.data.DataLoader(_Scanned(), None, num_workers=2, multiprocessing_context="fork", timeout=60)
+    loader = torch.utils.data.DataLoader(
+        _Scanned(), None, num_workers=2, multiprocessing_context="fork", timeout=60
+    )
     for found, expected in zip(loader, here, strict=True):
         assert_close(found, expected)

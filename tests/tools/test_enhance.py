@@ -41,7 +41,21 @@ def test_16_bits_stay_16_bits(passed_through, tmp_path, channels, top):
 
 @pytest.mark.parametrize(
     ("suffix", "mode"),
-    [(".png", "L"), (".png", "LA"), (".png", "RGBA"), (".bmp", "RGB"), (".bmp", "L"), (".tif", "RGBA"), (".tiff", "LA"), (".tif", "L"), (".webp", "RGB"), (".webp", "RGBA"), (".tga", "RGBA"), (".ppm", "RGB"), (".pgm", "L")],
+    [
+        (".png", "L"),
+        (".png", "LA"),
+        (".png", "RGBA"),
+        (".bmp", "RGB"),
+        (".bmp", "L"),
+        (".tif", "RGBA"),
+        (".tiff", "LA"),
+        (".tif", "L"),
+        (".webp", "RGB"),
+        (".webp", "RGBA"),
+        (".tga", "RGBA"),
+        (".ppm", "RGB"),
+        (".pgm", "L"),
+    ],
 )
 def test_formats_and_channels_are_kept(passed_through, tmp_path, suffix, mode):
     image = Image.fromarray(np.dstack([scene(), scene(seed=1)[..., 0] | 1])).convert(mode)
@@ -88,16 +102,23 @@ def test_premultiplied_tiff(tmp_path):
 def test_exif_orientation_is_applied_once(passed_through, tmp_path, orientation, suffix):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    source = save(tmp_path / f"a{suffix}", scene(), exif=exif, quality=98, subsampling=0, lossless=True)
+    source = save(
+        tmp_path / f"a{suffix}", scene(), exif=exif, quality=98, subsampling=0, lossless=True
+    )
     with Image.open(passed_through(source)) as result, Image.open(source) as original:
         assert result.getexif().get(0x0112, 1) == 1
-        assert np.abs(np.asarray(result, int) - np.asarray(ImageOps.exif_transpose(original))).mean() < 3
+        assert (
+            np.abs(np.asarray(result, int) - np.asarray(ImageOps.exif_transpose(original))).mean()
+            < 3
+        )
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
 def test_the_colour_profile_is_kept(passed_through, tmp_path, suffix):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    with Image.open(passed_through(save(tmp_path / f"a{suffix}", scene(), icc_profile=profile))) as result:
+    with Image.open(
+        passed_through(save(tmp_path / f"a{suffix}", scene(), icc_profile=profile))
+    ) as result:
         assert result.info["icc_profile"] == profile
 
 
@@ -112,10 +133,20 @@ def test_cmyk_becomes_rgb(passed_through, tmp_path, suffix):
 
 @pytest.mark.parametrize(
     ("sides", "request_", "size"),
-    [((719, 1279), {"scale": 1}, (719, 1279)), ((5, 3), {"scale": 4}, (20, 12)), ((1, 1), {"size": (2, 3)}, (2, 3)), ((53, 37), {"scale": 2.5}, (133, 93))],
+    [
+        ((719, 1279), {"scale": 1}, (719, 1279)),
+        ((5, 3), {"scale": 4}, (20, 12)),
+        ((1, 1), {"size": (2, 3)}, (2, 3)),
+        ((53, 37), {"scale": 2.5}, (133, 93)),
+    ],
 )
 def test_exact_sizes(tmp_path, sides, request_, size):
-    sf.upscale(save(tmp_path / "a.png", scene(*sides)), tmp_path / "b.jpg", **request_, weights=tiny_mambasr())
+    sf.upscale(
+        save(tmp_path / "a.png", scene(*sides)),
+        tmp_path / "b.jpg",
+        **request_,
+        weights=tiny_mambasr(),
+    )
     assert load(tmp_path / "b.jpg").shape == (*size, 3)
 
 
@@ -128,11 +159,17 @@ def test_an_untidy_folder(tmp_path):
     (source / "empty.png").touch()
     for name, whole in (("cut.png", good[0]), ("cut.jpg", good[1])):
         (source / name).write_bytes((source / whole).read_bytes()[:-60])
-    Image.fromarray(scene()).save(source / "pages.tif", save_all=True, append_images=[Image.fromarray(scene())])
+    Image.fromarray(scene()).save(
+        source / "pages.tif", save_all=True, append_images=[Image.fromarray(scene())]
+    )
     for _ in range(2):  # the first run's results are inside the source, and are not inputs
         outcome = sf.upscale(source, source / "big", 2, force=True)
-        assert set(outcome.failed) == {str(source / n) for n in ("cut.png", "cut.jpg", "empty.png", "pages.tif")}
-        assert {p for p in (source / "big").rglob("*") if p.is_file()} == {source / "big" / n for n in good}
+        assert set(outcome.failed) == {
+            str(source / n) for n in ("cut.png", "cut.jpg", "empty.png", "pages.tif")
+        }
+        assert {p for p in (source / "big").rglob("*") if p.is_file()} == {
+            source / "big" / n for n in good
+        }
 
 
 def test_nothing_is_replaced_without_force(tmp_path):
@@ -167,7 +204,9 @@ def test_nan_is_an_error(tmp_path):
 
 
 def test_too_large_a_result_is_refused(tmp_path):
-    with pytest.raises(MemoryError, match=r"to 3200000x2400000 needs about [\d.]+ GiB, and .* is free"):
+    with pytest.raises(
+        MemoryError, match=r"to 3200000x2400000 needs about [\d.]+ GiB, and .* is free"
+    ):
         sf.upscale(save(tmp_path / "a.png", scene()), tmp_path / "b.png", 100_000)
 
 

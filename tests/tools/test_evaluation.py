@@ -30,7 +30,9 @@ def test_pairs_are_scored_as_the_written_file_would_be(tmp_path):
 def test_c2ssm_is_scored_beside_its_input(tmp_path):
     result = sf.evaluate(pairs(tmp_path, 1), weights=tiny_c2ssm())
     assert (result.baseline, result.mean.protocol) == ("input", "RGB, no border")
-    assert result.mean.baseline["psnr"] == pytest.approx(metrics.peak_signal_noise_ratio(scene(), scene() // 2))
+    assert result.mean.baseline["psnr"] == pytest.approx(
+        metrics.peak_signal_noise_ratio(scene(), scene() // 2)
+    )
 
 
 def test_problems_are_named(tmp_path):

@@ -26,7 +26,9 @@ def test_profile_finds_the_layer_that_takes_the_memory(train):
     peaks = {layer.layer: layer.peak_bytes for layer in result.layers}
     assert 195 * MIB < peaks["1"] == result.peak_bytes < 230 * MIB
     assert max(peaks["0"], peaks["2"]) < 30 * MIB
-    assert [name for name in peaks if "backward" in name] == [f"{i} backward" for i in (2, 1, 0)] * train
+    assert [name for name in peaks if "backward" in name] == [
+        f"{i} backward" for i in (2, 1, 0)
+    ] * train
     assert model[0].weight.grad is None and not model[0]._forward_hooks
 
 
@@ -40,12 +42,20 @@ def test_the_scan_keeps_to_its_memory():
 @pytest.mark.parametrize(("name", "size"), [("c2ssm", (1080, 1920)), ("mambasr", (480, 640))])
 def test_the_estimate_covers_the_measured_peak(name, size):
     config = {"encoder_blocks": 1, "groups": 1, "blocks": 2} if name == "mambasr" else {}
-    result, source, output = sf.tools.profiling.profile_model(name, size=size, scale=2 if config else None, config=config)
-    assert 1 < memory.estimate(sf.models.MODELS[name](**config), source, output) / result.peak_bytes < 2
+    result, source, output = sf.tools.profiling.profile_model(
+        name, size=size, scale=2 if config else None, config=config
+    )
+    assert (
+        1
+        < memory.estimate(sf.models.MODELS[name](**config), source, output) / result.peak_bytes
+        < 2
+    )
 
 
 def test_check_fails_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(cpu, "irfft_rows", lambda out, spectrum: out.fill_(torch.nan), raising=False)
+    monkeypatch.setattr(
+        cpu, "irfft_rows", lambda out, spectrum: out.fill_(torch.nan), raising=False
+    )
     assert {v.op for v in check.check() if not v.passed} == {"fourier_unit", "fft_conv_block"}
 
 
@@ -57,7 +67,9 @@ def test_the_baselines_compute_the_same_scan(name):
     assert_close(peers.as_1d(peers.scans(CPU)[name])(**call.tensors), call.run()[0])
 
 
-@pytest.mark.parametrize("case", [*cases.standard_cases(CPU, small=True), *sweep.sweep_cases(0)[::3]], ids=str)
+@pytest.mark.parametrize(
+    "case", [*cases.standard_cases(CPU, small=True), *sweep.sweep_cases(0)[::3]], ids=str
+)
 def test_every_contender_runs(case):
     contenders = {n: c for n, c in case.contenders(CPU).items() if n != cases.COMPILED}
     results = [prepare((1, case.shape[1], 5, 6))() for prepare in contenders.values()]
@@ -74,7 +86,9 @@ def test_baselines_past_the_limits_are_skipped(monkeypatch):
 
     monkeypatch.setattr(memory, "free", lambda device: 1 << 30)
     assert timing._why_too_large(slow, (1, 1, 2000, 2000), CPU, 1).startswith("would take about")
-    assert timing._why_too_large(large, (1, 1, 2000, 2000), CPU, 1000).startswith("would need about")
+    assert timing._why_too_large(large, (1, 1, 2000, 2000), CPU, 1000).startswith(
+        "would need about"
+    )
     assert timing._why_too_large(large, (1, 1, 100, 100), CPU, 1000) is None
 
 

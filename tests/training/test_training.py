@@ -24,14 +24,32 @@ def data(tmp_path):
 
 
 def _train(name, data, output, **settings):
-    settings = {"config": CONFIGS[name], "steps": 4, "batch": 2, "crop": 16, "device": "cpu"} | settings
+    settings = {
+        "config": CONFIGS[name],
+        "steps": 4,
+        "batch": 2,
+        "crop": 16,
+        "device": "cpu",
+    } | settings
     return sf.train(name, data / "gt" if name == "mambasr" else data, output, **settings)
 
 
 def _command(name, data, output, *options):
     settings = [f"--set={key}={json.dumps(value)}" for key, value in CONFIGS[name].items()]
     source = data / "gt" if name == "mambasr" else data
-    return ["-m", "scanfuse", "train", name, source, "-o", output, "--crop=16", "--device=cpu", *settings, *options]
+    return [
+        "-m",
+        "scanfuse",
+        "train",
+        name,
+        source,
+        "-o",
+        output,
+        "--crop=16",
+        "--device=cpu",
+        *settings,
+        *options,
+    ]
 
 
 def _log(folder):
@@ -51,18 +69,31 @@ def test_the_papers_schedules():
     sr, c2 = recipe_for("mambasr"), recipe_for("c2ssm")
     assert [sr.rate_at(step) for step in (0, 12_500, 137_500)] == pytest.approx([4e-5, 4e-4, 2e-4])
     assert [c2.rate_at(step) for step in (0, 150_000)] == pytest.approx([5e-4, 1e-7])
-    assert c2.loss(torch.ones(1, 1, 2, 2), torch.zeros(1, 1, 2, 2)) == pytest.approx(1 + 0.1 * 4 / 8)
+    assert c2.loss(torch.ones(1, 1, 2, 2), torch.zeros(1, 1, 2, 2)) == pytest.approx(
+        1 + 0.1 * 4 / 8
+    )
 
 
 @EACH
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_it_learns_and_leaves_its_files(name, precision, data, tmp_path):
     held_out = data / "gt" if name == "mambasr" else data
-    settings = {"steps": 24, "rate": 3e-3, "save_every": 6, "validation": held_out, "precision": precision}
+    settings = {
+        "steps": 24,
+        "rate": 3e-3,
+        "save_every": 6,
+        "validation": held_out,
+        "precision": precision,
+    }
     _train(name, data, tmp_path / "run", **settings)
     scores = [entry["psnr"] for entry in _log(tmp_path / "run") if "psnr" in entry]
     assert len(scores) == 4 and scores[-1] > scores[0]
-    assert {p.name for p in (tmp_path / "run").iterdir()} == {"model.safetensors", "resume.pt", "log.jsonl", "loss.png"}
+    assert {p.name for p in (tmp_path / "run").iterdir()} == {
+        "model.safetensors",
+        "resume.pt",
+        "log.jsonl",
+        "loss.png",
+    }
 
 
 @EACH
@@ -70,7 +101,9 @@ def test_it_learns_and_leaves_its_files(name, precision, data, tmp_path):
 def test_a_stopped_run_resumes_to_the_same_bits(name, stop, data, tmp_path):
     options = "--steps=30", "--batch=2", "--save-every=10"
     command = [sys.executable, *_command(name, data, tmp_path / "stopped", *options)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
         assert process.stdout.readline().startswith("step 10:")
         process.send_signal(stop)
         assert "Traceback" not in process.communicate()[1]
@@ -83,7 +116,13 @@ def test_a_stopped_run_resumes_to_the_same_bits(name, stop, data, tmp_path):
 
 @EACH
 def test_two_processes_give_the_gradient_of_twice_the_batch(name, data, tmp_path):
-    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
     run(*launcher, *_command(name, data, tmp_path / "two", "--steps=1", "--batch=2"))
     _train(name, data, tmp_path / "one", steps=1, batch=4)
     assert_close(_first_gradient(tmp_path / "two"), _first_gradient(tmp_path / "one"), 1e-4)
@@ -96,14 +135,25 @@ def test_accumulation_and_workers_change_nothing(data, tmp_path):
 
 
 def test_fine_tuning_starts_from_the_weights(data, tmp_path):
-    model = sf.train("mambasr", data / "gt", tmp_path / "run", weights="mambasr-tiny", steps=1, batch=1, crop=16, rate=1e-7)
+    model = sf.train(
+        "mambasr",
+        data / "gt",
+        tmp_path / "run",
+        weights="mambasr-tiny",
+        steps=1,
+        batch=1,
+        crop=16,
+        rate=1e-7,
+    )
     assert_close(model.fc1.weight, sf.load("mambasr-tiny").fc1.weight, 1e-5)
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(data, tmp_path, monkeypatch):
     loss, factors = Recipe.loss, iter([1, 1, 1, math.nan])
     monkeypatch.setattr(Recipe, "loss", lambda *arguments: loss(*arguments) * next(factors))
-    with pytest.raises(FloatingPointError, match=r"step 4, as the loss .* checkpoint of step 2 is kept"):
+    with pytest.raises(
+        FloatingPointError, match=r"step 4, as the loss .* checkpoint of step 2 is kept"
+    ):
         _train("c2ssm", data, tmp_path / "run", steps=9, save_every=2)
     assert _weights(tmp_path / "run").isfinite().all() and _log(tmp_path / "run")[-1]["step"] == 2
 
@@ -122,7 +172,10 @@ def test_bad_files_are_all_named_first(data, tmp_path):
     (data / "gt" / "1.png").write_bytes(b"broken")
     for side in ("gt", "input"):
         save(data / side / "2.png", scene(15, 48))
-    with pytest.raises(ValueError, match=r"(?s)0\.png are 47x40 and 48x40.*1\.png is not a readable.*2\.png is 48x15"):
+    with pytest.raises(
+        ValueError,
+        match=r"(?s)0\.png are 47x40 and 48x40.*1\.png is not a readable.*2\.png is 48x15",
+    ):
         _train("c2ssm", data, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

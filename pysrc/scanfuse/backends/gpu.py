@@ -52,7 +52,9 @@ class GpuKernels(GpuScan):
     def _make_hermitian(self, spectrum: Tensor, width: int) -> None:
         self.launchers.hermitian_step(spectrum[:, :, :: width if width % 2 else width // 2])
 
-    def spectral_mix(self, out: Tensor, spectrum: Tensor, weight: Tensor, bias: Any, width: int) -> None:
+    def spectral_mix(
+        self, out: Tensor, spectrum: Tensor, weight: Tensor, bias: Any, width: int
+    ) -> None:
         self.launchers.spectral_product(out, spectrum, weight, bias, RELU)
         self._make_hermitian(out, width)
 

@@ -50,12 +50,16 @@ class Reverse(NamedTuple):
     ddelta: Tensor | None
     dz: Tensor | None
     by_step: Tensor  # (blocks, batch, directions, L, N + N + R): dB, dC, dr
-    by_channel: Tensor  # (batch, directions, spans, D, 1 + 1 + R): dD, dbias, dweight; zero at first
+    by_channel: (
+        Tensor  # (batch, directions, spans, D, 1 + 1 + R): dD, dbias, dweight; zero at first
+    )
     by_state: Tensor  # (batch, directions, spans, 1 or 3, padded D, padded N): dA, the scales'
 
 
 class Plan:
-    def __init__(self, launchers: Any, batch: int, K: int, L: int, D: int, N: int, summed: bool) -> None:
+    def __init__(
+        self, launchers: Any, batch: int, K: int, L: int, D: int, N: int, summed: bool
+    ) -> None:
         self.batch, self.directions, self.length, self.channels, self.states = batch, K, L, D, N
         self.block_d, self.block_n, self.warps = launchers.scan_tiling(N)
         self.blocks = cdiv(D, self.block_d)
@@ -116,7 +120,9 @@ class GpuScan:
         starts = inputs.A.new_empty(shape) if saved is None else saved.view(shape)
         if plan.spans > 1:
             elapsed = starts.new_empty(*shape[:4], 1)
-            sweep(plan.jobs(inputs, walk, softplus, 0, plan.directions), None, starts, elapsed, None)
+            sweep(
+                plan.jobs(inputs, walk, softplus, 0, plan.directions), None, starts, elapsed, None
+            )
             self.launchers.scan_carry(starts, elapsed, inputs.A, initial, False)
         else:
             starts[:, :, 0] = 0 if initial is None else initial

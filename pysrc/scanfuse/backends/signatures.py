@@ -84,7 +84,7 @@ class Kernels(Protocol):
         """Over all the pixels of all the batch."""
 
     def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool, /) -> int:
-        """How many float32 values the forward pass keeps for the backward. Sizes may be symbolic."""
+        """The float32 values that are kept for the backward pass. Sizes may be symbolic."""
 
     def scan_forward(
         self,
@@ -245,13 +245,27 @@ class Kernels(Protocol):
     def conv3x3_backward(self, dweight: Tensor, x: Tensor, dy: Tensor, /) -> None:
         """dweight is (outputs, inputs·9)."""
 
-    def soft_scores(self, gates: Tensor, shares: Tensor, dots: Tensor, factors: Tensor, shift: Tensor, /) -> None:
-        """All are float32, (batch, heads, K, pixels); the factors have 1 for K, and shift is (1,)."""
+    def soft_scores(
+        self, gates: Tensor, shares: Tensor, dots: Tensor, factors: Tensor, shift: Tensor, /
+    ) -> None:
+        """All are float32, (batch, heads, K, pixels), but the factors have 1 for K."""
 
-    def soft_scores_backward(self, ddots: Tensor, dfactors: Tensor, dshift: Tensor, /, *forward: Tensor) -> None:
-        """After the dots, factors, gates and shares, and the last two's gradients. dshift is per pixel."""
+    def soft_scores_backward(
+        self, ddots: Tensor, dfactors: Tensor, dshift: Tensor, /, *forward: Tensor
+    ) -> None:
+        """Then come dots, factors, gates, shares, dgates and dshares. dshift is per pixel."""
 
-    def modulator_pools_backward(self, dx: Tensor, dweight: Tensor, x: Tensor, weight: Tensor, pools: Tensor, dpools: Tensor, dlogits: Tensor, /) -> None:
+    def modulator_pools_backward(
+        self,
+        dx: Tensor,
+        dweight: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        pools: Tensor,
+        dpools: Tensor,
+        dlogits: Tensor,
+        /,
+    ) -> None:
         """dlogits is the gate's gradient before its sigmoid."""
 
     def modulator_pools(self, pools: Tensor, gate: Tensor, x: Tensor, weight: Tensor, /) -> None:

@@ -25,7 +25,7 @@ def _ratio(sizes: Mapping[int, int], usual: float) -> float:
 def _mambasr(state: State) -> dict[str, Any]:
     dense = "encoder.SFENet1.weight" in state
     width = state["encoder.SFENet1.weight" if dense else "encoder.head.0.weight"].shape[0]
-    config = {
+    config: dict[str, Any] = {
         "encoder": "rdn" if dense else "edsr",
         "encoder_blocks": _count(state, "encoder.RDBs.#." if dense else "encoder.body.#.body."),
         "width": width,
@@ -49,7 +49,7 @@ def _c2ssm(state: State) -> dict[str, Any]:
     levels = 1, 2, 3
     hidden = [state[f"encoder_level{i}.0.ffn.project_out.weight"].shape[:2] for i in levels]
     stages = [(f"encoder_level{i}.#.", f"decoder_level{i}.#.") for i in levels]
-    config = {
+    config: dict[str, Any] = {
         "mixer": "ss2d" if any(".SSSM." in name for name in state) else None,
         "modulator": any(".chan_attn." in name for name in state),
         "widths": [shape[0] for shape in hidden],

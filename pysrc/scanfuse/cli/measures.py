@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from scanfuse.tools.processes import pick_device
 from scanfuse.cli import common
 from scanfuse.cli.common import Device, Json, ModelName, Plot, Scale, Settings, Size, say
 from scanfuse.tools import bench as benchmarks
 from scanfuse.tools import check as checks
 from scanfuse.tools import info as installation
 from scanfuse.tools import memory, plots, profiling
+from scanfuse.tools.processes import pick_device
 
 
 def info(as_json: Json = False) -> None:
@@ -25,7 +25,10 @@ def info(as_json: Json = False) -> None:
     say("\nBack ends")
     for name, backend in report["backends"].items():
         reason = backend["unavailable_because"]
-        say(f"{name:10} " + (f"cannot run: {reason}" if reason else f"ready: {', '.join(backend['kernels'])}"))
+        say(
+            f"{name:10} "
+            + (f"cannot run: {reason}" if reason else f"ready: {', '.join(backend['kernels'])}")
+        )
     say("reference  ready: every op, on any device")
 
 
@@ -39,9 +42,13 @@ def check(as_json: Json = False) -> None:
         names = list(dict.fromkeys(verdict.backend for verdict in verdicts))
         rows: dict[str, dict[str, str]] = {}
         for v in verdicts:
-            cell = f"{v.output_error:.0e} / {v.gradient_error:.0e}" + ("" if v.passed else " FAILED")
+            cell = f"{v.output_error:.0e} / {v.gradient_error:.0e}" + (
+                "" if v.passed else " FAILED"
+            )
             rows.setdefault(v.op, {})[v.backend] = cell
-        common.print_table(["op", *names], [[op, *(row.get(n, "") for n in names)] for op, row in rows.items()])
+        common.print_table(
+            ["op", *names], [[op, *(row.get(n, "") for n in names)] for op, row in rows.items()]
+        )
         limits = f"{checks.OUTPUT_TOLERANCE:.0e} / {checks.GRADIENT_TOLERANCE:.0e}"
         say(f"Relative errors of outputs / gradients; the limits are {limits}.")
         say(f"{len(verdicts) - failed} passed, {failed} failed.")
@@ -50,13 +57,19 @@ def check(as_json: Json = False) -> None:
 
 
 def bench(
-    op: Annotated[str | None, Argument(help="scan, cluster, ffn, fourier, c2ssm, ... [default: all]")] = None,
+    op: Annotated[
+        str | None, Argument(help="scan, cluster, ffn, fourier, c2ssm, ... [default: all]")
+    ] = None,
     small: Annotated[bool, Option("--small", help="Shrink the shapes, for a quick look.")] = False,
     sweep: Annotated[bool, Option("--sweep", help="Draw the shapes from --seed.")] = False,
     seed: int = 0,
     match: Annotated[str, Option(help="Keep the cases whose names contain this.")] = "",
-    compiled: Annotated[bool, Option("--compile/--no-compile", help="Time torch.compile too.")] = True,
-    max_seconds: Annotated[float, Option(min=0, help="Skip baselines that would take longer.")] = 10,
+    compiled: Annotated[
+        bool, Option("--compile/--no-compile", help="Time torch.compile too.")
+    ] = True,
+    max_seconds: Annotated[
+        float, Option(min=0, help="Skip baselines that would take longer.")
+    ] = 10,
     device: Device = None,
     plot: Plot = None,
     as_json: Json = False,
@@ -71,7 +84,9 @@ def bench(
         common.print_table(benchmarks.HEADINGS, report.rows(), words=2)
         say(report.footer())
     if plot:
-        plots.speedups({r.case: r.speedup for r in report.results if r.speedup > 0}, report.hardware, plot)
+        plots.speedups(
+            {r.case: r.speedup for r in report.results if r.speedup > 0}, report.hardware, plot
+        )
 
 
 def profile(
@@ -79,7 +94,9 @@ def profile(
     image: Annotated[Path | None, Argument(help="[default: noise]")] = None,
     size: Size = None,
     scale: Scale = None,
-    weights: Annotated[str | None, Option(metavar="FILE", help="[default: initial weights]")] = None,
+    weights: Annotated[
+        str | None, Option(metavar="FILE", help="[default: initial weights]")
+    ] = None,
     settings: Settings = None,
     train: Annotated[bool, Option("--train", help="Run the backward pass too.")] = False,
     depth: Annotated[int, Option(min=1, help="How many parts of a layer's name count.")] = 1,
@@ -104,9 +121,14 @@ def profile(
     title = f"{model}, {' to '.join(dict.fromkeys(sizes))}, {'training' if train else 'forward'}"
     hardware = installation.describe(pick_device(device))
     if as_json:
-        common.print_json({"case": title, "weights": weights or "initial", "hardware": hardware, **vars(result)})
+        common.print_json(
+            {"case": title, "weights": weights or "initial", "hardware": hardware, **vars(result)}
+        )
     else:
-        rows = [[s.layer, f"{s.seconds * 1e3:,.1f} ms", memory.spell(s.peak_bytes)] for s in result.layers]
+        rows = [
+            [s.layer, f"{s.seconds * 1e3:,.1f} ms", memory.spell(s.peak_bytes)]
+            for s in result.layers
+        ]
         common.print_table(["layer", "time", "peak memory"], rows)
         say(f"{title}, with {weights or 'initial weights (no --weights)'}, on {hardware}")
         peak, resident = memory.spell(result.peak_bytes), memory.spell(result.resident_bytes)

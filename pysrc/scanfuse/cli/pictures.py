@@ -17,7 +17,9 @@ Force = Annotated[bool, Option("--force", help="Replace files that exist.")]
 Weights = Annotated[str | None, Option(metavar="FILE", help="A checkpoint.")]
 Data = Annotated[
     Path,
-    Argument(help="A folder of images, or one with folders of pairs such as HR and LR, or gt and input."),
+    Argument(
+        help="A folder of images, or one with folders of pairs such as HR and LR, or gt and input."
+    ),
 ]
 Inputs = Annotated[Path | None, Option(help="The folder of degraded inputs, if it is elsewhere.")]
 
@@ -47,7 +49,9 @@ def upscale(
 ) -> None:
     """Enlarge images with MambaSR, by --scale or to --size."""
     sides = common.parse_size(size)
-    outcome = enhance.upscale(source, output, scale, sides, weights=str(weights), device=device, force=force)
+    outcome = enhance.upscale(
+        source, output, scale, sides, weights=str(weights), device=device, force=force
+    )
     _report(outcome, as_json)
 
 
@@ -69,7 +73,9 @@ def train(
     output: Annotated[Path, Option("--output", "-o", help="The run's folder.")],
     inputs: Inputs = None,
     settings: Settings = None,
-    weights: Annotated[str | None, Option(metavar="FILE", help="A checkpoint to fine-tune.")] = None,
+    weights: Annotated[
+        str | None, Option(metavar="FILE", help="A checkpoint to fine-tune.")
+    ] = None,
     steps: Annotated[int | None, Option(help="Optimiser steps.")] = None,
     batch: Annotated[int | None, Option(help="Samples per process and pass.")] = None,
     accumulate: Annotated[int | None, Option(help="Passes per step.")] = None,
@@ -88,7 +94,9 @@ def train(
     """Train a model, by default with its paper's recipe. The same command resumes a stopped run."""
 
     def report(entry: dict[str, float]) -> None:
-        scores = f", PSNR {entry['psnr']:.2f} dB, SSIM {entry['ssim']:.4f}" if "psnr" in entry else ""
+        scores = (
+            f", PSNR {entry['psnr']:.2f} dB, SSIM {entry['ssim']:.4f}" if "psnr" in entry else ""
+        )
         say(f"step {entry['step']}: loss {entry['loss']:.5f}{scores}")
 
     training.train(
@@ -126,13 +134,19 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model on a folder, beside bicubic (MambaSR) or its input (C²SSM)."""
-    result = evaluation.evaluate(data, inputs=inputs, weights=str(weights), scale=scale, device=device)
+    result = evaluation.evaluate(
+        data, inputs=inputs, weights=str(weights), scale=scale, device=device
+    )
     if as_json:
         return common.print_json(result)
     names = [name.upper() for name in result.mean.model]
     rows = [
         [row.name]
-        + [f"{v:.{2 if n == 'psnr' else 4}f}" for s in (row.model, row.baseline) for n, v in s.items()]
+        + [
+            f"{v:.{2 if n == 'psnr' else 4}f}"
+            for s in (row.model, row.baseline)
+            for n, v in s.items()
+        ]
         for row in (*result.images, result.mean)
     ]
     common.print_table(["image", *names, *(f"{result.baseline} {name}" for name in names)], rows)

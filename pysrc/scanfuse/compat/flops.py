@@ -11,8 +11,7 @@ from scanfuse.ops.registry import MULTIPLY_ADDS
 
 def _argument(value: Any) -> Any:
     """A traced value as the formulas take it: a tensor's shape, or a constant."""
-    kind = value.type()
-    return torch.Size(kind.sizes()) if isinstance(kind, torch.TensorType) else value.toIValue()
+    return torch.Size(value.type().sizes()) if value.isCompleteTensor() else value.toIValue()
 
 
 def _handle(formula: Callable[..., int], inputs: Any, outputs: Any) -> int:

@@ -23,13 +23,16 @@ class Fusion:
     left: dict[str, str] = field(default_factory=dict)  # each with the reason
 
     def __str__(self) -> str:
-        lines = [f"fused {len(self.fused)} modules: {', '.join(self.fused)}", f"left {len(self.left)} alone"]
+        lines = [
+            f"fused {len(self.fused)} modules: {', '.join(self.fused)}",
+            f"left {len(self.left)} alone",
+        ]
         return "\n".join(lines + [f"  {name}: {reason}" for name, reason in self.left.items()])
 
 
 @torch.no_grad()
 def _randomised(layer: nn.Module) -> nn.Module:
-    """A copy in which every parameter matters. At the usual initial ones the recurrence does not."""
+    """A copy in which every parameter matters. At initial values the recurrence does not."""
     twin = copy.deepcopy(layer).float()
     for name, parameter in twin.named_parameters():
         parameter.requires_grad_()
@@ -49,7 +52,11 @@ def _behaviour(layer: Any) -> list[Tensor]:
     channels = layer.d_model if hasattr(layer, "d_model") else layer.in_proj.weight.shape[1]
     for batch, height, width, training in TRIALS:
         torch.manual_seed(0)
-        sides = (channels, height, width) if getattr(layer, "channel_first", False) else (height, width, channels)
+        sides = (
+            (channels, height, width)
+            if getattr(layer, "channel_first", False)
+            else (height, width, channels)
+        )
         x = torch.randn(batch, *sides, device=layer.A_logs.device, requires_grad=True)
         y = layer.train(training)(x)
         incoming = torch.randn(y.shape, device=y.device)
@@ -67,7 +74,11 @@ def _difference(first: list[Tensor], second: list[Tensor]) -> float:
 
 def _fuse_layer(layer: nn.Module) -> str | None:
     """Returns why not. The layer's code is anyone's, and may raise anything."""
-    if any(v.func.__module__ == rewrites.__name__ for v in vars(layer).values() if isinstance(v, functools.partial)):
+    if any(
+        v.func.__module__ == rewrites.__name__
+        for v in vars(layer).values()
+        if isinstance(v, functools.partial)
+    ):
         return None
     try:
         twin = _randomised(layer)

@@ -38,23 +38,36 @@ class Mamba(nn.Module):
         inner, factory = int(expand * d_model), {"device": device, "dtype": dtype}
         rank: Any = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
         self.d_model, self.d_inner, self.d_state, self.dt_rank = d_model, inner, d_state, rank
-        self.d_conv, self.expand, self.layer_idx, self.use_fast_path = d_conv, expand, layer_idx, use_fast_path
+        self.d_conv, self.expand, self.layer_idx, self.use_fast_path = (
+            d_conv,
+            expand,
+            layer_idx,
+            use_fast_path,
+        )
         self.A_log = shell.exempt_from_decay(shell.initial_log_rates(inner, d_state, device))
         self.D = shell.exempt_from_decay(torch.ones(inner, device=device))
         self.in_proj = nn.Linear(d_model, 2 * inner, bias, **factory)
-        self.conv1d = nn.Conv1d(inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **factory)
+        self.conv1d = nn.Conv1d(
+            inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **factory
+        )
         self.activation, self.act = "silu", nn.SiLU()
         self.x_proj = nn.Linear(inner, rank + 2 * d_state, False, **factory)
-        self.dt_proj: Any = nn.Linear(rank, inner, **factory)
+        self.dt_proj = nn.Linear(rank, inner, **factory)
         with torch.no_grad():
-            self.dt_proj.weight.copy_(shell.initial_step_weight((inner, rank), dt_init, dt_scale, device=device))
-            self.dt_proj.bias.copy_(shell.initial_step_bias((inner,), dt_min, dt_max, dt_init_floor, device))
-        self.dt_proj.bias._no_reinit = True  # which Mamba's training scripts look for
+            self.dt_proj.weight.copy_(
+                shell.initial_step_weight((inner, rank), dt_init, dt_scale, device=device)
+            )
+            self.dt_proj.bias.copy_(
+                shell.initial_step_bias((inner,), dt_min, dt_max, dt_init_floor, device)
+            )
+        vars(self.dt_proj.bias)["_no_reinit"] = True  # which Mamba's training scripts look for
         self.out_proj = nn.Linear(inner, d_model, bias, **factory)
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
         if inference_params is not None:
-            raise NotImplementedError("scanfuse's Mamba takes whole sequences: inference_params must be None")
+            raise NotImplementedError(
+                "scanfuse's Mamba takes whole sequences: inference_params must be None"
+            )
         check("hidden_states", hidden_states, ("batch", "L", self.d_model))
         x, z = self.in_proj(hidden_states).mT.chunk(2, 1)
         # As a 2D convolution, which keeps the channels last.

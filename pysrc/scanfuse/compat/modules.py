@@ -40,7 +40,9 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if name in MODULES:
             return importlib.machinery.ModuleSpec(name, self, origin="scanfuse", is_package=True)
         if _is_ours(name):
-            supplied = "".join(f"\n  {m}: {', '.join(names)}" for m, names in MODULES.items() if names)
+            supplied = "".join(
+                f"\n  {m}: {', '.join(names)}" for m, names in MODULES.items() if names
+            )
             raise ImportError(f"scanfuse does not supply {name}. It supplies:{supplied}")
         return None
 
@@ -57,14 +59,20 @@ def install() -> list[str]:
     Where a real one is installed, ours takes its place in this process, with a warning.
     """
     if _importer not in sys.meta_path:
-        real = [m for m in MODULES if "." not in m and (m in sys.modules or importlib.util.find_spec(m))]
+        real = [
+            m for m in MODULES if "." not in m and (m in sys.modules or importlib.util.find_spec(m))
+        ]
         imported = [name for name in sys.modules if _is_ours(name)]
         for name in imported:
             del sys.modules[name]
         sys.meta_path.insert(0, _importer)
         if real:
-            late = " Code that has already imported from there keeps what it got." if imported else ""
-            warnings.warn(f"scanfuse now stands in for the installed {', '.join(real)}.{late}", stacklevel=2)
+            late = (
+                " Code that has already imported from there keeps what it got." if imported else ""
+            )
+            warnings.warn(
+                f"scanfuse now stands in for the installed {', '.join(real)}.{late}", stacklevel=2
+            )
     for name in MODULES:
         importlib.import_module(name)
     return list(MODULES)

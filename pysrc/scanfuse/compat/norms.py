@@ -32,14 +32,26 @@ def layer_norm_fn(
     under `weight1`, that sum itself, and the two masks."""
     wide = compute_dtype(x)
     terms = [x.to(wide) if rowscale is None else x.to(wide) * rowscale[..., None], x1]
-    masks = [None if t is None or not dropout_p else torch.rand_like(t, dtype=wide) >= dropout_p for t in terms]
-    terms = [t if t is None or m is None else t * m / (1 - dropout_p) for t, m in zip(terms, masks, strict=True)]
+    masks = [
+        None if t is None or not dropout_p else torch.rand_like(t, dtype=wide) >= dropout_p
+        for t in terms
+    ]
+    terms = [
+        t if t is None or m is None else t * m / (1 - dropout_p)
+        for t, m in zip(terms, masks, strict=True)
+    ]
     total = functools.reduce(torch.add, [t.to(wide) for t in (*terms, residual) if t is not None])
     unit = (F.rms_norm if is_rms_norm else F.layer_norm)(total, total.shape[-1:], eps=eps)
     pairs = [(weight, bias)] + ([] if weight1 is None else [(weight1, bias1)])
     results: list[Any] = [(unit * w if b is None else unit * w + b).to(x.dtype) for w, b in pairs]
     if prenorm:
-        kept = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+        kept = (
+            residual.dtype
+            if residual is not None
+            else torch.float32
+            if residual_in_fp32
+            else x.dtype
+        )
         results.append(total.to(kept))
     results += masks if return_dropout_mask else []
     return tuple(results) if len(results) > 1 else results[0]
@@ -64,7 +76,11 @@ def first_layer_norm_fn(
     is_rms_norm: bool = False,
 ) -> Any:
     """mamba_ssm 1, whose module is spelt `layernorm`, has the arguments in this order."""
-    flags: Any = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32, "is_rms_norm": is_rms_norm}
+    flags: Any = {
+        "prenorm": prenorm,
+        "residual_in_fp32": residual_in_fp32,
+        "is_rms_norm": is_rms_norm,
+    }
     return layer_norm_fn(x, weight, bias, residual, eps=eps, **flags)
 
 
@@ -81,7 +97,14 @@ def first_rms_norm_fn(
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, hidden_size: int, eps: float = 1e-5, dropout_p: float = 0.0, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        dropout_p: float = 0.0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
         super().__init__()
         self.eps, self.dropout_p = eps, dropout_p
         self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype))
@@ -90,6 +113,20 @@ class RMSNorm(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
 
-    def forward(self, x: Tensor, residual: Maybe = None, prenorm: bool = False, residual_in_fp32: bool = False) -> Any:
+    def forward(
+        self,
+        x: Tensor,
+        residual: Maybe = None,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+    ) -> Any:
         flags = {"prenorm": prenorm, "residual_in_fp32": residual_in_fp32}
-        return rms_norm_fn(x, self.weight, self.bias, residual, eps=self.eps, dropout_p=self.dropout_p * self.training, **flags)
+        return rms_norm_fn(
+            x,
+            self.weight,
+            self.bias,
+            residual,
+            eps=self.eps,
+            dropout_p=self.dropout_p * self.training,
+            **flags,
+        )

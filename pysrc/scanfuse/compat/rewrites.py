@@ -20,7 +20,9 @@ def _scan(layer: Any, x: Tensor) -> Tensor:
     channels = x.shape[1]
     weights = x_proj.reshape(4, -1, channels), dt_proj.reshape(4, channels, -1)
     bias = layer.dt_projs_bias.reshape(4, channels)
-    return selective_scan_2d(ss2d.with_range(x), *weights, bias, shell.rates(layer.A_logs), layer.Ds)
+    return selective_scan_2d(
+        ss2d.with_range(x), *weights, bias, shell.rates(layer.A_logs), layer.Ds
+    )
 
 
 def whole_layer(layer: Any, x: Tensor, **_: Any) -> Tensor:

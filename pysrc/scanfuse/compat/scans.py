@@ -26,7 +26,9 @@ def selective_scan_fn(
     return_last_state: bool = False,
 ) -> Any:
     """`scanfuse.selective_scan`, but in u's dtype under autocast too."""
-    y, last = scan_as(getattr(u, "dtype", None), (u, delta, A, B, C, D, z, delta_bias, None), delta_softplus)
+    y, last = scan_as(
+        getattr(u, "dtype", None), (u, delta, A, B, C, D, z, delta_bias, None), delta_softplus
+    )
     return (y, last) if return_last_state else y
 
 
@@ -35,7 +37,10 @@ def _scan(tensors: Sequence[Any], softplus: bool, dtype: torch.dtype) -> tuple[T
     u, delta, A, B, C, D, z, bias = tensors
     if u.ndim == delta.ndim == 3 and 0 < delta.shape[1] < u.shape[1]:
         run = u.shape[1] // delta.shape[1]
-        delta, bias = delta.repeat_interleave(run, 1), None if bias is None else bias.repeat_interleave(run)
+        delta, bias = (
+            delta.repeat_interleave(run, 1),
+            None if bias is None else bias.repeat_interleave(run),
+        )
     return scan_as(dtype, (u, delta, A, B, C, D, z, bias, None), softplus)
 
 
@@ -56,10 +61,26 @@ def _gradients(tensors: Sequence[Any], softplus: bool, dout: Tensor) -> tuple[Te
 
 
 @torch.no_grad()
-def forward(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Maybe, z: Maybe, delta_bias: Maybe, delta_softplus: bool) -> list[Tensor]:
+def forward(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Maybe,
+    z: Maybe,
+    delta_bias: Maybe,
+    delta_softplus: bool,
+) -> list[Tensor]:
     """The ungated result and the states; and with z, the gated result."""
-    y, states = _forward((u, delta, A, B, C, D, None, delta_bias), delta_softplus, u.dtype if z is None else torch.float32)
-    return [y, states] if z is None else [y.to(u.dtype), states, (y * F.silu(z.float())).to(z.dtype)]
+    y, states = _forward(
+        (u, delta, A, B, C, D, None, delta_bias),
+        delta_softplus,
+        u.dtype if z is None else torch.float32,
+    )
+    return (
+        [y, states] if z is None else [y.to(u.dtype), states, (y * F.silu(z.float())).to(z.dtype)]
+    )
 
 
 @torch.no_grad()
@@ -87,13 +108,42 @@ def backward(
     return [*grads, y] if recompute_out_z else grads
 
 
-def oflex_forward(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Maybe, delta_bias: Maybe, delta_softplus: bool, nrows: int, out_float: bool) -> list[Tensor]:
-    return _forward((u, delta, A, B, C, D, None, delta_bias), delta_softplus, torch.float32 if out_float else u.dtype)
+def oflex_forward(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Maybe,
+    delta_bias: Maybe,
+    delta_softplus: bool,
+    nrows: int,
+    out_float: bool,
+) -> list[Tensor]:
+    return _forward(
+        (u, delta, A, B, C, D, None, delta_bias),
+        delta_softplus,
+        torch.float32 if out_float else u.dtype,
+    )
 
 
 def core_forward(*arguments: Any) -> list[Tensor]:
     return oflex_forward(*arguments, out_float=False)  # type: ignore[misc]
 
 
-def core_backward(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Maybe, delta_bias: Maybe, dout: Tensor, states: Maybe, delta_softplus: bool, nrows: int) -> list[Any]:
-    return backward(u, delta, A, B, C, D, None, delta_bias, dout, None, None, None, delta_softplus, False)
+def core_backward(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Maybe,
+    delta_bias: Maybe,
+    dout: Tensor,
+    states: Maybe,
+    delta_softplus: bool,
+    nrows: int,
+) -> list[Any]:
+    return backward(
+        u, delta, A, B, C, D, None, delta_bias, dout, None, None, None, delta_softplus, False
+    )

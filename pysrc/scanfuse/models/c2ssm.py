@@ -79,7 +79,7 @@ class Merge(nn.Conv2d):
 
 
 class C2SSM(nn.Module):
-    """Maps images (batch, 3, H, W) of any size to restored ones. The defaults are the released model.
+    """Restores images (batch, 3, H, W) of any size. The defaults are the released model.
 
     Args:
         mixer: the decoder's global layer: "cluster", "ss2d" or None.

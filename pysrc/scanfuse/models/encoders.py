@@ -21,7 +21,9 @@ class EDSR(nn.Module):
     def __init__(self, width: int, blocks: int) -> None:
         super().__init__()
         self.head = nn.Sequential(Conv3x3(3, width))
-        self.body = nn.ModuleList([*(ResidualBlock(width) for _ in range(blocks)), Conv3x3(width, width)])
+        self.body = nn.ModuleList(
+            [*(ResidualBlock(width) for _ in range(blocks)), Conv3x3(width, width)]
+        )
 
     def forward(self, image: Tensor) -> Tensor:
         x = first = self.head(image)

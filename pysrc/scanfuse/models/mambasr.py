@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from scanfuse.models.encoders import ENCODERS
 from scanfuse.nn import SS2D, FFTConv
 from scanfuse.nn.parts import Conv3x3, affine, group
-from scanfuse.ops.checks import check, check_choice, check_map, check_pair, check_positive, has_values
+from scanfuse.ops.checks import (
+    check,
+    check_choice,
+    check_map,
+    check_pair,
+    check_positive,
+    has_values,
+)
 from scanfuse.ops.head import MEMORY_BUDGET, head, head_at
 from scanfuse.ops.norm import channel_norm
 from scanfuse.ops.recycling import recycling
@@ -181,11 +188,15 @@ class MambaSR(nn.Module):
         batch = image.shape[0]
         check("queries", queries, (batch, "Q", 2), like=image, dtypes=_INTEGERS)
         if scale is not None or not isinstance(size, Tensor):
-            size = torch.tensor(output_size(image.shape[2:], scale, size), device=image.device).expand(batch, 2)
+            size = torch.tensor(
+                output_size(image.shape[2:], scale, size), device=image.device
+            ).expand(batch, 2)
         check("size", size, (batch, 2), like=image, dtypes=_INTEGERS)
         if has_values(queries) and ((queries < 0) | (queries >= size[:, None])).any():
             raise ValueError("queries must be (row, column) pixels inside size, and some are not")
         detail = head_at(self.features(image), queries.long(), size.long(), self.head_weights())
         grid = ((2 * queries + 1).to(detail.dtype) / size[:, None] - 1).flip(-1)[:, None]
-        base = F.grid_sample(image.to(detail.dtype), grid, padding_mode="border", align_corners=False)
+        base = F.grid_sample(
+            image.to(detail.dtype), grid, padding_mode="border", align_corners=False
+        )
         return torch.add(base[:, :, 0], detail, alpha=0.5).to(image.dtype)

@@ -75,7 +75,8 @@ class ClusterScan(ScanShell):
         self, x: Tensor, *, residual: Tensor | None = None, return_assignment: bool = False
     ) -> Any:
         check_map("x", x, self.d_model)
-        alpha, positions = self.sim_alpha, self.anchor_positions
+        alpha: Tensor = self.sim_alpha
+        positions = self.anchor_positions
         if self.assignment == "soft":  # so that what is learnt on crops holds at any size
             alpha = alpha * regions.sizes(x, self.fold).float()
         if positions is not None and self.training:
@@ -92,6 +93,8 @@ class ClusterScan(ScanShell):
             assignment=self.assignment,
             anchors=positions,
         )
-        y = diffuse_and_project(in_full_precision(self._weigh, centroids), assignment, self.proj.weight)
+        y = diffuse_and_project(
+            in_full_precision(self._weigh, centroids), assignment, self.proj.weight
+        )
         y = close_layer(self, y, x, self.proj.bias, residual)
         return (y, assignment) if return_assignment else y

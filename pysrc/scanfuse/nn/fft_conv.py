@@ -1,6 +1,6 @@
 """The Fourier unit, and MambaSR's FFT conv block."""
 
-import functools
+import operator
 
 from torch import Tensor, nn
 
@@ -42,5 +42,5 @@ class FFTConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_map("x", x, self.conv3.out_channels)
-        weights = {name: functools.reduce(getattr, name.split("."), self) for name in WEIGHT_NAMES}
+        weights = {name: operator.attrgetter(name)(self) for name in WEIGHT_NAMES}
         return fft_conv_block(x, **weights)

@@ -95,7 +95,9 @@ def open_layer(layer: Any, x: Tensor) -> Tensor:
     return depthwise_silu(x, *_half_of_in_proj(layer, 0), *affine(layer.conv2d))
 
 
-def close_layer(layer: Any, y: Tensor, x: Tensor, shift: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+def close_layer(
+    layer: Any, y: Tensor, x: Tensor, shift: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
     gate, out = _half_of_in_proj(layer, 1), affine(layer.out_proj)
     norm = *affine(layer.out_norm), layer.out_norm.eps
     return norm_gate(y, x, norm, gate, out, shift=shift, residual=residual)

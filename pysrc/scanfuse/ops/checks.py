@@ -15,7 +15,7 @@ Shape = tuple[int | str, ...]
 def _fits(actual: torch.Size, shape: Shape) -> bool:
     if len(actual) != len(shape):
         return False
-    for size, wanted in zip(actual, shape):  # noqa: B905, SIM110 (a plain loop is faster)
+    for size, wanted in zip(actual, shape):  # noqa: B905 (a plain loop is faster)
         if not isinstance(wanted, str) and size != wanted:
             return False
     return True

@@ -23,7 +23,12 @@ from scanfuse.ops.checks import (
     check_pair,
     check_positive,
 )
-from scanfuse.ops.cluster_products import cluster_dots, cluster_gather, cluster_match, cluster_spread
+from scanfuse.ops.cluster_products import (
+    cluster_dots,
+    cluster_gather,
+    cluster_match,
+    cluster_spread,
+)
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.soft_scores import soft_scores
 from scanfuse.reference import cluster as reference
@@ -55,21 +60,37 @@ def _project(points: Tensor, matrices: Tensor, bias: Tensor | None) -> Tensor:
     rows = points.flatten(1, 3).expand(len(matrices), -1, -1)
     if bias is None:
         return torch.bmm(rows, matrices.mT).unflatten(1, points.shape[1:4])
-    return torch.baddbmm(bias.view(len(matrices), 1, -1), rows, matrices.mT).unflatten(1, points.shape[1:4])
+    return torch.baddbmm(bias.view(len(matrices), 1, -1), rows, matrices.mT).unflatten(
+        1, points.shape[1:4]
+    )
 
 
 def _for_kernels(probes: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """(heads, batch, regions, K, C or 1) to (batch, regions, heads·K, C), and the same without C."""
-    return probes.movedim(0, 2).flatten(2, 3), None if bias is None else bias.movedim(0, 2).flatten(2)
+    """(heads, batch, regions, K, C or 1) to (batch, regions, heads·K, C or nothing)."""
+    rows = probes.movedim(0, 2).flatten(2, 3)
+    return rows, None if bias is None else bias.movedim(0, 2).flatten(2)
 
 
-def _gather(x: Tensor, scores: Tensor, indices: Any, heads: int, count: int, *settings: Any) -> tuple[Tensor, Tensor]:
+def _gather(
+    x: Tensor, scores: Tensor, indices: Any, heads: int, count: int, *settings: Any
+) -> tuple[Tensor, Tensor]:
     """(heads, batch, regions, count, C or 1)"""
     sums, totals = cluster_gather(x, scores, indices, heads * count, *settings)
-    return sums.unflatten(2, (heads, count)).movedim(2, 0), totals.unflatten(2, (heads, count, 1)).movedim(2, 0)
+    return sums.unflatten(2, (heads, count)).movedim(2, 0), totals.unflatten(
+        2, (heads, count, 1)
+    ).movedim(2, 0)
 
 
-def _soft(x: Tensor, alpha: Tensor, beta: Tensor, probes: Tensor, bias: Any, key: Any, fold: int, backend: str) -> tuple[Tensor, Tensor]:
+def _soft(
+    x: Tensor,
+    alpha: Tensor,
+    beta: Tensor,
+    probes: Tensor,
+    bias: Any,
+    key: Any,
+    fold: int,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
     """A cosine's sum over a region is one product with the sum of x / |key|. Its quotient then
     folds into the probes."""
     heads, count = probes.shape[0], probes.shape[3]
@@ -78,16 +99,32 @@ def _soft(x: Tensor, alpha: Tensor, beta: Tensor, probes: Tensor, bias: Any, key
     units, weights = _gather(x, inverse, None, heads, 1, fold, backend)
     total = (probes * units).sum(4, keepdim=True) + (0 if bias is None else bias * weights)
     floor = reference.MEAN_COSINE_FLOOR * regions.sizes(x, fold).clamp(min=1)[:, None, None]
-    scale = alpha[:, None, None] / torch.where(total >= 0, total.maximum(floor), total.minimum(-floor))
-    dots = cluster_dots(x, *_for_kernels(probes * scale, None if bias is None else bias * scale), None, fold, backend)
-    gates, shares = soft_scores(dots.flatten(2).unflatten(1, (heads, count)), inverse.flatten(2)[:, :, None], beta, backend)
+    scale = alpha[:, None, None] / torch.where(
+        total >= 0, total.maximum(floor), total.minimum(-floor)
+    )
+    dots = cluster_dots(
+        x,
+        *_for_kernels(probes * scale, None if bias is None else bias * scale),
+        None,
+        fold,
+        backend,
+    )
+    gates, shares = soft_scores(
+        dots.flatten(2).unflatten(1, (heads, count)), inverse.flatten(2)[:, :, None], beta, backend
+    )
     return gates.view_as(dots), shares.unflatten(3, x.shape[2:])
 
 
 def _fused_aggregate(x: Tensor, alpha: Tensor, beta: Tensor, *arguments: Any) -> Any:
     key, key_bias, value, value_bias, anchors, heads, fold, grid, soft, backend = arguments
-    x, alpha, beta = x.contiguous(memory_format=torch.channels_last), alpha.flatten(), beta.flatten()
-    cramped = torch.compiler.is_compiling() or x.shape[2] < fold * grid[0] or x.shape[3] < fold * grid[1]
+    x, alpha, beta = (
+        x.contiguous(memory_format=torch.channels_last),
+        alpha.flatten(),
+        beta.flatten(),
+    )
+    cramped = (
+        torch.compiler.is_compiling() or x.shape[2] < fold * grid[0] or x.shape[3] < fold * grid[1]
+    )
     if anchors is None:
         means = regions.pooled_means(x, fold, grid[0], grid[1], backend)[None]
     else:
@@ -98,14 +135,21 @@ def _fused_aggregate(x: Tensor, alpha: Tensor, beta: Tensor, *arguments: Any) ->
     probes = _project(directions, keys.mT, None)
     bias = None if key_bias is None else _project(directions, key_bias.view(heads, 1, -1), None)
     if soft:
-        (gates, scores), indices = _soft(x, alpha, beta, probes, bias, (key, key_bias), fold, backend), None
+        (gates, scores), indices = (
+            _soft(x, alpha, beta, probes, bias, (key, key_bias), fold, backend),
+            None,
+        )
     else:
-        if cramped or anchors is not None:  # a product may round equal rows apart, and break their tie
+        if (
+            cramped or anchors is not None
+        ):  # a product may round equal rows apart, and break their tie
             twins = regions.first_twins(x, fold, grid, anchors)
             probes, bias = twins @ probes, None if bias is None else twins @ bias
         settings = key, key_bias, alpha.detach().sign(), heads, fold, backend
         cosines, indices, _ = cluster_match(x, *_for_kernels(probes, bias), *settings)
-        gates = scores = torch.sigmoid(torch.addcmul(beta, regions.by_pixel(alpha, cosines, fold), cosines))
+        gates = scores = torch.sigmoid(
+            torch.addcmul(beta, regions.by_pixel(alpha, cosines, fold), cosines)
+        )
 
     sums, totals = _gather(x, gates, indices, heads, grid[0] * grid[1], fold, backend)
     centroids = _project((means + sums) / (1 + totals), _head_matrices(value, x, heads), value_bias)
@@ -179,7 +223,18 @@ def cluster_aggregate(
     shape = centroids[0] * centroids[1], 2
     check("anchors", anchors, shape, like=x, dtypes=ALL_DTYPES, optional=True)
     keys, values = (_check_projection(*p, x, heads) for p in (("key", key), ("value", value)))
-    arguments = x, alpha, beta, *keys, *values, anchors, heads, fold, centroids, assignment == "soft"
+    arguments = (
+        x,
+        alpha,
+        beta,
+        *keys,
+        *values,
+        anchors,
+        heads,
+        fold,
+        centroids,
+        assignment == "soft",
+    )
     backend = backends.choose("cluster", x, backend)
     if backend == backends.REFERENCE:
         result, scores, indices = in_full_precision(reference.cluster_aggregate, *arguments)
@@ -188,7 +243,9 @@ def cluster_aggregate(
     return result.to(x.dtype), Assignment(scores, indices)
 
 
-def cluster_diffuse(weights: Tensor, assignment: Assignment, *, backend: str | None = None) -> Tensor:
+def cluster_diffuse(
+    weights: Tensor, assignment: Assignment, *, backend: str | None = None
+) -> Tensor:
     """Gives each pixel `Σ score · weight` over the heads and its region's centroids.
 
     Args:
@@ -215,7 +272,9 @@ def cluster_diffuse(weights: Tensor, assignment: Assignment, *, backend: str | N
     shape = (batch, heads, centroids, "H", "W") if indices is None else (batch, heads, "H", "W")
     check("assignment's scores", scores, shape, like=weights, dtypes=ALL_DTYPES)
     integers = torch.int32, torch.int64
-    check("assignment's indices", indices, scores.shape, like=weights, dtypes=integers, optional=True)
+    check(
+        "assignment's indices", indices, scores.shape, like=weights, dtypes=integers, optional=True
+    )
     backend = backends.choose("cluster", weights, backend)
     if backend == backends.REFERENCE:
         result = in_full_precision(reference.cluster_diffuse, weights, scores, indices, fold)

@@ -55,7 +55,8 @@ def _new_planes(x: Tensor, count: int, dtype: torch.dtype = torch.float32) -> Te
 
 @register(
     "cluster",
-    "(Tensor x, Tensor scores, Tensor? indices, int rows, int fold, str backend) -> (Tensor, Tensor)",
+    "(Tensor x, Tensor scores, Tensor? indices, int rows, int fold,"
+    " str backend) -> (Tensor, Tensor)",
     lambda x, scores, *_: math.prod(scores) * x[1],
 )
 def cluster_gather(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -95,8 +96,11 @@ def _check_probes(x: Any, probes: Any, bias: Any, fold: int) -> int:
 
 @register(
     "cluster",
-    "(Tensor x, Tensor probes, Tensor? probe_bias, Tensor? indices, int fold, str backend) -> Tensor",
-    lambda x, probes, _, indices, *__: math.prod(x) * (probes[2] if indices is None else indices[1]),
+    "(Tensor x, Tensor probes, Tensor? probe_bias, Tensor? indices, int fold,"
+    " str backend) -> Tensor",
+    lambda x, probes, _, indices, *__: (
+        math.prod(x) * (probes[2] if indices is None else indices[1])
+    ),
 )
 def cluster_dots(*arguments: Any) -> Tensor:
     x, probes, bias, indices, fold, kernels, launch = arguments

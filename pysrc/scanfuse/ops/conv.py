@@ -39,7 +39,9 @@ def _check_gradient(x: Any, dy: Any) -> None:
     "(Tensor dy, Tensor x, bool per_item, int taps, bool biased, str backend) -> (Tensor, Tensor)",
     lambda dy, x, _, taps, *__: math.prod(dy) * x[1] * taps,
 )
-def _weight_backward(dy: Tensor, x: Tensor, per_item: bool, taps: int, biased: bool, kernels: Any, launch: bool) -> tuple[Tensor, Tensor]:
+def _weight_backward(
+    dy: Tensor, x: Tensor, per_item: bool, taps: int, biased: bool, kernels: Any, launch: bool
+) -> tuple[Tensor, Tensor]:
     """The float32 gradients of a 1×1 or 3×3 convolution's flattened weight, and of its bias."""
     _check_gradient(x, dy)
     check_choice("taps", taps, (1,) if per_item else (1, 9))
@@ -56,9 +58,14 @@ def _weight_backward(dy: Tensor, x: Tensor, per_item: bool, taps: int, biased: b
     return dweight, dbias
 
 
-def weight_gradients(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, prefer: str) -> tuple[Tensor, Tensor | None]:
+def weight_gradients(
+    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, prefer: str
+) -> tuple[Tensor, Tensor | None]:
     """Of a convolution of x. A weight of three axes is one matrix per item."""
-    backend, taps = backends.choose("pointwise", x, preferred=prefer), math.prod(weight.shape[2:]) if weight.ndim == 4 else 1
+    backend, taps = (
+        backends.choose("pointwise", x, preferred=prefer),
+        math.prod(weight.shape[2:]) if weight.ndim == 4 else 1,
+    )
     if backend == backends.REFERENCE:  # where only the clusters' 1×1 convolutions ask
         rows = pixels(dy).flatten(0, 2).float()
         dweight, dbias = rows.T @ pixels(x).flatten(0, 2).float(), rows.sum(0)
@@ -132,6 +139,20 @@ def pointwise(
     if backend == backends.REFERENCE:
         return reference.pointwise(x, *like(x, *arguments))
     return _pointwise(x, *arguments, backend)
+
+
+def gated_pointwise(
+    x: Tensor, gate: Tensor, weight: Tensor, other_weight: Tensor, **rest: Any
+) -> Tensor:
+    """`pointwise` on `gate · x` and another map, for a gate of (batch, 1, channels). It is folded
+    into the weight, unless x is the smaller of the two."""
+    if not torch.compiler.is_compiling() and x.shape[2] * x.shape[3] < 2 * len(weight):
+        return pointwise(x * gate.mT[..., None], torch.cat([weight, other_weight], 1), **rest).to(
+            x.dtype
+        )
+    return pointwise(
+        x, torch.cat([weight * gate, other_weight.expand(x.shape[0], -1, -1)], 2), **rest
+    )
 
 
 @register(

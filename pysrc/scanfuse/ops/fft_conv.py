@@ -1,14 +1,13 @@
-"""MambaSR's FFT conv block. Its gate and last two 1×1 convolutions fold into one matrix per item."""
+"""MambaSR's FFT conv block. Its gate and last two 1×1 convolutions fold into one matrix."""
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.ops.checks import check, check_map
-from scanfuse.ops.conv import conv3x3, pointwise
+from scanfuse.ops.conv import conv3x3, gated_pointwise, pointwise
 from scanfuse.ops.fourier import fourier_unit
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.regions import pooled_means
@@ -33,10 +32,13 @@ def _shapes(channels: int) -> dict[str, tuple[int, ...]]:
 WEIGHT_NAMES = tuple(_shapes(2))
 
 
-def _fold(means: Tensor, eca: Tensor, conv2: Tensor, conv3: Tensor) -> Tensor:
+def _fold(
+    means: Tensor, eca: Tensor, conv2: Tensor, conv3: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ECA gate, and the matrices for the two branches."""
     spatial, spectral = conv3.flatten(1).chunk(2, dim=1)
-    gated = spatial * (F.pad(means, (1, 1)).unfold(2, 3, 1) * eca).sum(3).sigmoid()
-    return torch.cat([gated, (spectral @ conv2.flatten(1)).expand(means.shape[0], -1, -1)], 2)
+    gate = (F.pad(means, (1, 1)).unfold(2, 3, 1) * eca).sum(3).sigmoid()
+    return gate, spatial, spectral @ conv2.flatten(1)
 
 
 def _fused(x: Tensor, weights: list[Any], backend: str) -> Tensor:
@@ -46,8 +48,9 @@ def _fused(x: Tensor, weights: list[Any], backend: str) -> Tensor:
     means = pooled_means(s, 1, 1, 1, backend)[:, 0]
     u = pointwise(x, conv1, relu=True, prefer=backend)
     u = fourier_unit(u, unit, backend=backend).add_(u)
-    matrices = in_full_precision(_fold, means, eca, conv2, conv3)
-    return pointwise(s, matrices, other=u, prefer=backend)
+    return gated_pointwise(
+        s, *in_full_precision(_fold, means, eca, conv2, conv3), other=u, prefer=backend
+    )
 
 
 def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) -> Tensor:

@@ -44,7 +44,9 @@ def _bands(size: Sequence[int], batch: int, stages: Sequence[Tensor], budget: in
     yield from (range(top, min(top + rows, size[0])) for top in range(0, size[0], rows))
 
 
-def _last_stage(features: Tensor, stages: Sequence[Tensor], size: Sequence[int], band: Any) -> Tensor:
+def _last_stage(
+    features: Tensor, stages: Sequence[Tensor], size: Sequence[int], band: Any
+) -> Tensor:
     """(batch, pixels of the band, width), before any activation."""
     batch, channels, height, width = features.shape
     (rows, dy), (columns, dx) = _axis(features, 2, size[0], band), _axis(features, 3, size[1])
@@ -126,7 +128,9 @@ def head_moments(*arguments: Any) -> Tensor:
     stages, batch = _present(hidden, last), features.shape[0]
     _check(features, stages, size[0], size[1], budget)
     if heads < 1 or depth < 2 or last.shape[2] != 2 * heads * aligned(depth):
-        raise ValueError(f"last must hold k and v for {heads} heads of {depth}, got {last.shape[2]}")
+        raise ValueError(
+            f"last must hold k and v for {heads} heads of {depth}, got {last.shape[2]}"
+        )
     moments = last.new_zeros(batch, heads, depth + 2, depth)
     if launch and batch > 0 and kernels:
         axes = _axis(features, 2, size[0]), _axis(features, 3, size[1])
@@ -182,7 +186,7 @@ def _band_by_band(
             values = _last_stage(features, _present(*rest[:stage_count]), (height, width), band)
             return finish(values, *rest[stage_count:])
 
-        grads = recomputed(run)([*tensors, backend], None, incoming(band))
+        grads: Any = recomputed(run)([*tensors, backend], None, incoming(band))
         pairs = zip(total or grads, grads, strict=True)
         total = grads if total is None else [a if a is None else a + b for a, b in pairs]
     return total

@@ -1,4 +1,4 @@
-"""Feature maps are logically (B, C, H, W). Kernels see (B, H, W, C), and make channels-last ones."""
+"""Maps are logically (B, C, H, W). Kernels see (B, H, W, C), and make channels-last ones."""
 
 from typing import Any
 
@@ -14,7 +14,9 @@ def new_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Te
     shape, row = (batch, channels, height, width), width * channels
     storage = recycled_storage(like, batch * height * row * dtype.itemsize)
     if storage is not None:
-        return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, (height * row, 1, row, channels))
+        return like.new_empty(0, dtype=dtype).set_(
+            storage, 0, shape, (height * row, 1, row, channels)
+        )
     return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
 
 

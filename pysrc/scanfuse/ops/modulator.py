@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.ops.checks import check, check_map
-from scanfuse.ops.conv import pointwise
+from scanfuse.ops.conv import gated_pointwise
 from scanfuse.ops.layout import new_map, pixel_count, pixels
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import or_zeros, register, register_gradient
@@ -38,7 +38,8 @@ def _modulator_pools(x: Tensor, weight: Tensor, kernels: Any, launch: bool) -> A
 
 @register(
     "modulator",
-    "(Tensor x, Tensor weight, Tensor pooled, Tensor dpooled, Tensor dlogits, str backend) -> (Tensor, Tensor)",
+    "(Tensor x, Tensor weight, Tensor pooled, Tensor dpooled, Tensor dlogits,"
+    " str backend) -> (Tensor, Tensor)",
     lambda x, *_: 2 * pixel_count(x) * 2 * 7 * 7,
 )
 def _modulator_pools_backward(x: Tensor, weight: Tensor, *arguments: Any) -> Affine:
@@ -63,11 +64,6 @@ def _gradient(inputs: Any, kept: Any, *incoming: Any) -> Affine:
 register_gradient(_modulator_pools, _gradient, keep=lambda _, output: output)
 
 
-def _fold(pooled: Tensor, squeeze: Tensor, excite: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    gated = first.flatten(1) * reference.channel_gate(pooled, squeeze, excite)[:, None]
-    return torch.cat([gated, second.flatten(1).expand_as(gated)], 2)
-
-
 def modulate(
     x: Tensor,
     squeeze: Tensor,
@@ -87,6 +83,11 @@ def modulate(
         pooled, gate = reference.pools(x, spatial_weight.to(x.dtype))
     else:
         pooled, gate = _modulator_pools(x, spatial_weight, backend)
-    weight = in_full_precision(_fold, pooled, squeeze, excite, channel_conv[0], spatial_conv[0])
-    bias = channel_conv[1] + spatial_conv[1]
-    return pointwise(x, weight, bias, other=x, other_scale=gate, residual=residual)
+    by_channel = in_full_precision(reference.channel_gate, pooled, squeeze, excite)[:, None]
+    weights, bias = (
+        (channel_conv[0].flatten(1), spatial_conv[0].flatten(1)),
+        channel_conv[1] + spatial_conv[1],
+    )
+    return gated_pointwise(
+        x, by_channel, *weights, bias=bias, other=x, other_scale=gate, residual=residual
+    )

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,7 +51,9 @@ register_gradient(
 )
 
 
-def channel_norm(x: Tensor, weight: Tensor, bias: Tensor, *, centred: bool, eps: float, prefer: str | None = None) -> Tensor:
+def channel_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, *, centred: bool, eps: float, prefer: str | None = None
+) -> Tensor:
     """LayerNorm over the channels of a map if centred, else RMS norm with a bias."""
     backend = backends.choose("norm", x, preferred=prefer)
     if backend == backends.REFERENCE:

@@ -64,13 +64,20 @@ def _pool(x: Tensor, axis: int, spans: list[slice]) -> Tensor:
     means = x.new_empty(len(spans), *x.shape[:axis], *x.shape[axis + 1 :], dtype=torch.float32)
     for mean, span in zip(means, spans, strict=True):
         if span.stop > span.start:
-            torch.mean(x.narrow(axis, span.start, span.stop - span.start), axis, dtype=torch.float32, out=mean)
+            torch.mean(
+                x.narrow(axis, span.start, span.stop - span.start),
+                axis,
+                dtype=torch.float32,
+                out=mean,
+            )
         else:
             mean.zero_()
     return means
 
 
-@register("cluster", "(Tensor x, int fold, int rows, int columns, str backend) -> Tensor", lambda *_: 0)
+@register(
+    "cluster", "(Tensor x, int fold, int rows, int columns, str backend) -> Tensor", lambda *_: 0
+)
 def pooled_means(x: Tensor, fold: int, rows: int, columns: int, _: Any, launch: bool) -> Tensor:
     """(batch, fold², rows·columns, C) in float32: each region's adaptive average pool."""
     check_map("x", x)
@@ -79,8 +86,12 @@ def pooled_means(x: Tensor, fold: int, rows: int, columns: int, _: Any, launch: 
     batch, channels, height, width = x.shape
     means = x.new_empty(batch, fold * fold, rows * columns, channels, dtype=torch.float32)
     if launch:
-        pooled = _pool(_pool(pixels(x), 1, _spans(height, fold, rows)), 2, _spans(width, fold, columns))
-        means.view(batch, fold, fold, rows, columns, channels).permute(2, 4, 1, 3, 0, 5).copy_(pooled.view(fold, columns, fold, rows, batch, channels))
+        pooled = _pool(
+            _pool(pixels(x), 1, _spans(height, fold, rows)), 2, _spans(width, fold, columns)
+        )
+        means.view(batch, fold, fold, rows, columns, channels).permute(2, 4, 1, 3, 0, 5).copy_(
+            pooled.view(fold, columns, fold, rows, batch, channels)
+        )
     return means
 
 
@@ -123,9 +134,11 @@ def first_twins(x: Tensor, fold: int, grid: tuple[int, int], positions: Tensor |
 
 
 def sampled_means(x: Tensor, fold: int, positions: Tensor) -> Tensor:
-    """(batch, fold², K, C): means of 3×3 windows, clipped to the region, at (K, 2) fractions of it."""
+    """(batch, fold², K, C): means of clipped 3×3 windows, at (K, 2) fractions of a region."""
     batch, _, height, width = x.shape
-    places, insides = zip(*[_windows(x.shape[2 + i], fold, positions[:, i]) for i in range(2)], strict=True)
+    places, insides = zip(
+        *[_windows(x.shape[2 + i], fold, positions[:, i]) for i in range(2)], strict=True
+    )
     shares = [inside.to(x.dtype) / inside.sum(2, keepdim=True).clamp(min=1) for inside in insides]
     index = places[0][:, None, :, :, None] * width + places[1][:, :, None, :]
     share = shares[0][:, None, :, :, None] * shares[1][:, :, None, :]

@@ -46,7 +46,8 @@ def conv_then_down(x: Tensor, conv: Affine, mix: Affine) -> Tensor:
     """3×3 and `down`, as one 4×4 convolution of stride 2."""
     if backends.wants_reference(x):
         return down(conv3x3(x, *conv), *mix)
-    return _strided(x, *in_full_precision(_fold_stem, *conv, *mix), 1)
+    weight, bias = in_full_precision(_fold_stem, *conv, *mix)
+    return _strided(x, weight, bias, 1)
 
 
 def _fold_tail(mix: Tensor, mix_bias: Tensor, conv: Tensor, height: int, width: int) -> Affine:

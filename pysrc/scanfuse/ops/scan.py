@@ -184,7 +184,9 @@ def _regroup(matrix: Tensor, groups: int) -> Tensor:
     return grouped.repeat_interleave(groups // grouped.shape[1], dim=1)
 
 
-def scan_as(dtype: torch.dtype | None, tensors: Sequence[Any], softplus: bool, backend: str | None = None) -> tuple[Tensor, Tensor]:
+def scan_as(
+    dtype: torch.dtype | None, tensors: Sequence[Any], softplus: bool, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
     """`selective_scan`'s result in a dtype of the caller's choice, and its last state."""
     u, delta, A, B, C, *rest = tensors
     if not are_tensors(*tensors) or B is None or C is None or B.shape != C.shape:

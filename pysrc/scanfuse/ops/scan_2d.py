@@ -33,7 +33,8 @@ _INPUTS = (
 )
 
 
-def _check(x: Any, x_proj: Any, dt_proj: Any, dt_bias: Any, A: Any, D: Any, orders: Any) -> None:
+def _check(*arguments: Any) -> None:
+    x, x_proj, dt_proj, dt_bias, A, D, orders = arguments
     check_map("x", x)
     batch, channels, height, width = x.shape
     shapes = ("K", height * width), (batch, "K", height * width)

@@ -18,8 +18,14 @@ def _check(dots: Any, factors: Any) -> None:
     check("factors", factors, (*dots.shape[:2], 1, dots.shape[3]), like=dots, dtypes=_FLOAT)
 
 
-@register("soft_scores", "(Tensor dots, Tensor factors, Tensor shift, str backend) -> (Tensor, Tensor)", lambda *_: 0)
-def _soft_scores(dots: Tensor, factors: Tensor, shift: Tensor, kernels: Any, launch: bool) -> tuple[Tensor, Tensor]:
+@register(
+    "soft_scores",
+    "(Tensor dots, Tensor factors, Tensor shift, str backend) -> (Tensor, Tensor)",
+    lambda *_: 0,
+)
+def _soft_scores(
+    dots: Tensor, factors: Tensor, shift: Tensor, kernels: Any, launch: bool
+) -> tuple[Tensor, Tensor]:
     _check(dots, factors)
     check("shift", shift, (1,), like=dots, dtypes=_FLOAT)
     results = dots.new_empty(dots.shape), dots.new_empty(dots.shape)
@@ -30,7 +36,8 @@ def _soft_scores(dots: Tensor, factors: Tensor, shift: Tensor, kernels: Any, lau
 
 @register(
     "soft_scores",
-    "(Tensor dots, Tensor factors, Tensor gates, Tensor shares, Tensor dgates, Tensor dshares, str backend) -> Tensor[]",
+    "(Tensor dots, Tensor factors, Tensor gates, Tensor shares, Tensor dgates, Tensor dshares,"
+    " str backend) -> Tensor[]",
     lambda *_: 0,
 )
 def _soft_scores_backward(dots: Tensor, factors: Tensor, *arguments: Any) -> list[Tensor]:
@@ -52,7 +59,7 @@ register_gradient(_soft_scores, _gradient, keep=lambda _, output: output)
 
 
 def soft_scores(dots: Tensor, factors: Tensor, shift: Tensor, prefer: str) -> tuple[Tensor, Tensor]:
-    """The sigmoid of `dots · factors + shift`, and its softmax over the K of (batch, heads, K, pixels)."""
+    """The sigmoid of `dots · factors + shift`, (batch, heads, K, pixels), and its softmax on K."""
     backend = backends.choose("soft_scores", dots, preferred=prefer)
     if backend != backends.REFERENCE:
         return _soft_scores(dots, factors, shift, backend)

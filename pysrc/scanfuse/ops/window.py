@@ -69,7 +69,7 @@ def _window(*arguments: Any) -> Tensor:
 )
 def _window_backward(*arguments: Any) -> list[Tensor]:
     x, *tensors, residual, dy, kernels, launch = arguments
-    weights, norm = WindowWeights(*tensors[:5]), Norm(*tensors[5:], False, RMS_EPS)
+    weights, norm = WindowWeights(*tensors[:5]), Norm(tensors[5], tensors[6], False, RMS_EPS)
     outputs = _check(x, weights, norm, residual)
     check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
     dx, grads = new_map(x, x.shape[1]), gradients_like(tensors, zeroed=x.shape[0] == 0)

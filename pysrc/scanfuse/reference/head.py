@@ -64,7 +64,9 @@ def magnify(features: Tensor, y: Tensor, x: Tensor, size: Tensor) -> Tensor:
     weighted = (corners * corner_weights(dy, dx)[..., None]).flatten(-2)
     offsets = torch.stack(torch.broadcast_tensors(dy[..., :, None], dx[..., None, :]), -1)
     extent = cell_size(features, size)[:, None, None].expand(*weighted.shape[:3], 2)
-    return torch.cat([offsets.flatten(-3).expand(batch, -1, -1, -1), weighted, extent], -1).movedim(-1, 1)
+    return torch.cat([offsets.flatten(-3).expand(batch, -1, -1, -1), weighted, extent], -1).movedim(
+        -1, 1
+    )
 
 
 def _standardise(t: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ def _attend(x: Tensor, layer: Attention) -> Tensor:
 
 
 def head(features: Tensor, y: Tensor, x: Tensor, size: Tensor, weights: Head) -> Tensor:
-    """The pixels (y, x), which broadcast to (batch, rows, columns), of outputs of (batch, 2) sizes."""
+    """The pixels (y, x), broadcast to (batch, rows, columns), of outputs of (batch, 2) sizes."""
     values = conv1x1(magnify(features, y, x, size), *weights.lift)
     for layer in weights.layers:
         values = _attend(values, layer)

@@ -19,7 +19,9 @@ def channel_gate(pooled: Tensor, squeeze: Tensor, excite: Tensor) -> Tensor:
     return torch.sigmoid(F.linear(hidden, excite.flatten(1)).sum(1))
 
 
-def modulate(x: Tensor, squeeze: Tensor, excite: Tensor, spatial_weight: Tensor, *convs: Tensor) -> Tensor:
+def modulate(
+    x: Tensor, squeeze: Tensor, excite: Tensor, spatial_weight: Tensor, *convs: Tensor
+) -> Tensor:
     """`convs` are the weight and bias of the 1×1 after each gate."""
     pooled, spatial_gate = pools(x, spatial_weight)
     gated = channel_gate(pooled, squeeze, excite)[:, :, None, None] * x

@@ -7,13 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from scanfuse.models.mambasr import output_size
 from scanfuse.models import MambaSR
+from scanfuse.models.mambasr import output_size
 from scanfuse.nn import FFTConv
-from scanfuse.ops import cluster, conv, fft_conv, fourier, head, modulator, norm, scan, scan_2d, window
+from scanfuse.ops import (
+    cluster,
+    conv,
+    fft_conv,
+    fourier,
+    head,
+    modulator,
+    norm,
+    scan,
+    scan_2d,
+    window,
+)
 
 Shape = tuple[int, int, int, int]  # (batch, channels, H, W)
 SMALL = (2, 20, 5, 7)
@@ -42,7 +52,9 @@ def _rates(channels: int, states: int) -> Tensor:
     return -torch.empty(channels, states).uniform_(0.2, 8)
 
 
-def selective_scan_2d(shape: Shape = SMALL, states: int = 5, rank: int = 3, orders: Tensor | None = None) -> Call:
+def selective_scan_2d(
+    shape: Shape = SMALL, states: int = 5, rank: int = 3, orders: Tensor | None = None
+) -> Call:
     channels, count = shape[1], 4 if orders is None else orders.shape[-2]
     tensors = {
         "x": _map(shape),
@@ -52,7 +64,9 @@ def selective_scan_2d(shape: Shape = SMALL, states: int = 5, rank: int = 3, orde
         "A": _rates(count * channels, states),
         "D": torch.randn(count * channels),
     }
-    return Call("scan", scan_2d.selective_scan_2d, tensors | ({} if orders is None else {"orders": orders}))
+    return Call(
+        "scan", scan_2d.selective_scan_2d, tensors | ({} if orders is None else {"orders": orders})
+    )
 
 
 def selective_scan(
@@ -64,7 +78,9 @@ def selective_scan(
 ) -> Call:
     """`groups` are B's and C's, or None for one that is constant in time."""
     batch, channels, length = shape[0], shape[1], shape[2] * shape[3]
-    B, C = (torch.randn((channels, states) if n is None else (batch, n, states, length)) for n in groups)
+    B, C = (
+        torch.randn((channels, states) if n is None else (batch, n, states, length)) for n in groups
+    )
     optional = {
         "D": lambda: torch.randn(channels),
         "z": lambda: torch.randn(batch, channels, length),
@@ -91,9 +107,13 @@ def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **sett
         tensors["alpha"] *= shape[2] * shape[3] / settings.get("fold", 1) ** 2 / 4
 
     def run(x: Tensor, alpha: Tensor, beta: Tensor, **weights: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = {n: (weights[n], weights[f"{n}_bias"]) for n in ("key", "value") if n in weights}
-        placed = {n: t.to(x.device) for n, t in settings.items() if isinstance(t, Tensor)}
-        centroids, assignment = cluster.cluster_aggregate(x, alpha, beta, heads=heads, **pairs, **settings | placed)
+        pairs: Any = {
+            n: (weights[n], weights[f"{n}_bias"]) for n in ("key", "value") if n in weights
+        }
+        placed: Any = {n: t.to(x.device) for n, t in settings.items() if isinstance(t, Tensor)}
+        centroids, assignment = cluster.cluster_aggregate(
+            x, alpha, beta, heads=heads, **pairs, **settings | placed
+        )
         return centroids, cluster.cluster_diffuse(centroids, assignment)
 
     return Call("cluster", run, tensors)
@@ -102,14 +122,20 @@ def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **sett
 def fourier_unit(shape: Shape = SMALL, outputs: int | None = None, bias: bool = True) -> Call:
     rows = 2 * (outputs or shape[1])
     tensors = {"x": _map(shape), "weight": _weight(rows, 2 * shape[1])}
-    return Call("spectral", fourier.fourier_unit, tensors | ({"bias": torch.randn(rows)} if bias else {}))
+    return Call(
+        "spectral", fourier.fourier_unit, tensors | ({"bias": torch.randn(rows)} if bias else {})
+    )
 
 
 def fft_conv_block(shape: Shape = SMALL) -> Call:
-    return Call("spectral", fft_conv.fft_conv_block, {"x": _map(shape), **FFTConv(shape[1]).state_dict()})
+    return Call(
+        "spectral", fft_conv.fft_conv_block, {"x": _map(shape), **FFTConv(shape[1]).state_dict()}
+    )
 
 
-def gated_ffn(shape: Shape = SMALL, hidden: int = 21, outputs: int | None = None, normed: bool = True) -> Call:
+def gated_ffn(
+    shape: Shape = SMALL, hidden: int = 21, outputs: int | None = None, normed: bool = True
+) -> Call:
     """With a residual, unless it has its own number of outputs."""
     tensors = {
         "x": _map(shape),
@@ -119,7 +145,9 @@ def gated_ffn(shape: Shape = SMALL, hidden: int = 21, outputs: int | None = None
     }
 
     def run(scale: Any = None, shift: Any = None, **given: Any) -> Tensor:
-        return window.gated_ffn(**given, norm=(scale, shift) if normed else None, residual=not outputs)
+        return window.gated_ffn(
+            **given, norm=(scale, shift) if normed else None, residual=not outputs
+        )
 
     return Call("window", run, tensors | (_affine(shape[1]) if normed else {}))
 
@@ -143,26 +171,40 @@ def channel_norm(shape: Shape = SMALL, centred: bool = True) -> Call:
 
 def norm_gate(shape: Shape = SMALL, wide: int = 35) -> Call:
     tensors = {"y": _map(shape, wide), "x": _map(shape), "residual": _map(shape), **_affine(wide)}
-    tensors |= {"gate": _weight(wide, shape[1]), "gate_bias": torch.randn(wide), "offset": torch.randn(wide)}
+    tensors |= {
+        "gate": _weight(wide, shape[1]),
+        "gate_bias": torch.randn(wide),
+        "offset": torch.randn(wide),
+    }
     tensors |= {"out": _weight(shape[1], wide), "out_bias": torch.randn(shape[1])}
 
     def run(**t: Any) -> Tensor:
         layer = t["scale"], t["shift"], 1e-5
         matrices = (t["gate"], t["gate_bias"]), (t["out"], t["out_bias"])
-        return norm.norm_gate(t["y"], t["x"], layer, *matrices, shift=t["offset"], residual=t["residual"])
+        return norm.norm_gate(
+            t["y"], t["x"], layer, *matrices, shift=t["offset"], residual=t["residual"]
+        )
 
     return Call("norm_gate", run, tensors)
 
 
 def conv3x3(shape: Shape = SMALL, outputs: int = 19) -> Call:
-    tensors = {"x": _map(shape), "weight": _weight(outputs, shape[1], 3, 3), "bias": torch.randn(outputs)}
+    tensors = {
+        "x": _map(shape),
+        "weight": _weight(outputs, shape[1], 3, 3),
+        "bias": torch.randn(outputs),
+    }
     return Call("conv3x3", conv.conv3x3, tensors | {"residual": _map(shape, outputs)})
 
 
 def modulate(shape: Shape = SMALL) -> Call:
     channels = shape[1]
     tensors = {"x": _map(shape), "squeeze": _weight(3, channels), "excite": _weight(channels, 3)}
-    tensors |= {"spatial": _weight(1, 2, 7, 7), "first": _weight(channels, channels), "second": _weight(channels, channels)}
+    tensors |= {
+        "spatial": _weight(1, 2, 7, 7),
+        "first": _weight(channels, channels),
+        "second": _weight(channels, channels),
+    }
 
     def run(first: Tensor, second: Tensor, bias: Tensor, **given: Tensor) -> Tensor:
         x, squeeze, excite, spatial = given.values()
@@ -172,16 +214,30 @@ def modulate(shape: Shape = SMALL) -> Call:
 
 
 def streamed_head(
-    shape: Shape = SMALL, scale: float = 2.3, width: int = 24, heads: int = 2, budget: int = head.MEMORY_BUDGET
+    shape: Shape = SMALL,
+    scale: float = 2.3,
+    width: int = 24,
+    heads: int = 2,
+    budget: int = head.MEMORY_BUDGET,
 ) -> Call:
-    model = MambaSR(groups=0, width=shape[1], encoder_blocks=1, head_width=width, heads=heads, hidden_width=width)
+    model = MambaSR(
+        groups=0,
+        width=shape[1],
+        encoder_blocks=1,
+        head_width=width,
+        heads=heads,
+        hidden_width=width,
+    )
     weights, layout = tree_flatten(model.head_weights())
     size = output_size(shape[2:], scale)
 
     def run(features: Tensor, **given: Tensor) -> Tensor:
         return head.head(features, size, tree_unflatten(list(given.values()), layout), budget)
 
-    named = {f"weight {i}": (w + 0.1 * w.abs().max().clamp(min=0.1) * torch.randn_like(w)).detach() for i, w in enumerate(weights)}
+    named = {
+        f"weight {i}": (w + 0.1 * w.abs().max().clamp(min=0.1) * torch.randn_like(w)).detach()
+        for i, w in enumerate(weights)
+    }
     return Call("head", run, {"features": _map(shape), **named})
 
 

@@ -29,7 +29,9 @@ class Variant:
 
     @property
     def device(self) -> str:
-        return "cpu" if self.backend == backends.REFERENCE else backends.BACKENDS[self.backend].device
+        return (
+            "cpu" if self.backend == backends.REFERENCE else backends.BACKENDS[self.backend].device
+        )
 
     def has(self, family: str) -> bool:
         return self.backend == backends.REFERENCE or family in backends.BACKENDS[self.backend].ops
@@ -46,8 +48,14 @@ class Variant:
 
 
 def available_variants() -> list[Variant]:
-    gpu = [b.name for b in backends.BACKENDS.values() if b.name != "cpu" and not b.why_unavailable()]
-    return [*(Variant("cpu", name) for name in cpu.INSTRUCTION_SETS), *map(Variant, gpu), Variant(backends.REFERENCE)]
+    gpu = [
+        b.name for b in backends.BACKENDS.values() if b.name != "cpu" and not b.why_unavailable()
+    ]
+    return [
+        *(Variant("cpu", name) for name in cpu.INSTRUCTION_SETS),
+        *map(Variant, gpu),
+        Variant(backends.REFERENCE),
+    ]
 
 
 def relative_error(value: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
@@ -60,7 +68,10 @@ def results(call: Call, convert: Callable[[Tensor], Tensor] = lambda t: t) -> di
     tensors = {name: convert(tensor).detach() for name, tensor in call.tensors.items()}
     leaves = {name: t.requires_grad_() for name, t in tensors.items() if t.is_floating_point()}
     outputs, generator = call.run(tensors), torch.Generator().manual_seed(0)
-    incoming = [convert((torch.randint(-32, 33, y.shape, generator=generator) / 16).to(y.dtype)) for y in outputs]
+    incoming = [
+        convert((torch.randint(-32, 33, y.shape, generator=generator) / 16).to(y.dtype))
+        for y in outputs
+    ]
     grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
     named = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     return named | {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
@@ -75,7 +86,9 @@ def errors(found: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, floa
     """A result that all but cancels, or is zero by symmetry, is held to a share of the largest."""
     floor = 1e-2 * max(float(tensor.norm()) for tensor in exact.values()) + 1e-30
     return {
-        name: relative_error(found[name], exact[name], 1e-30 if name.startswith("output") else floor)
+        name: relative_error(
+            found[name], exact[name], 1e-30 if name.startswith("output") else floor
+        )
         for name in exact
     }
 
@@ -93,7 +106,9 @@ def _verdict(name: str, variant: Variant, call: Call) -> Verdict:
     with variant.active():
         found = errors(results(call, lambda t: t.to(variant.device)), exact_results(call))
     worst: Any = [
-        float(torch.tensor([e for key, e in found.items() if key.startswith(kind)]).max())  # keeps NaN
+        float(
+            torch.tensor([e for key, e in found.items() if key.startswith(kind)]).max()
+        )  # keeps NaN
         for kind in ("output", "gradient")
     ]
     passed = worst[0] <= OUTPUT_TOLERANCE and worst[1] <= GRADIENT_TOLERANCE
@@ -105,5 +120,10 @@ def check() -> list[Verdict]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         calls = {name: draw() for name, draw in CALLS.items()}
-    jobs = [(n, v, call) for n, call in calls.items() for v in available_variants() if v.has(call.family)]
+    jobs = [
+        (n, v, call)
+        for n, call in calls.items()
+        for v in available_variants()
+        if v.has(call.family)
+    ]
     return [_verdict(*job) for job in track(jobs, "checking")]

@@ -15,8 +15,8 @@ from scanfuse import checkpoints, images
 from scanfuse.files import PathLike
 from scanfuse.images import Picture
 from scanfuse.models import MODELS, MambaSR, Model, name_of
-from scanfuse.ops.checks import check_choice
 from scanfuse.models.mambasr import output_size
+from scanfuse.ops.checks import check_choice
 from scanfuse.tools import memory, processes
 from scanfuse.tools.memory import Size
 from scanfuse.tools.processes import Device
@@ -40,7 +40,9 @@ def model_from(weights: Weights, device: torch.device, kind: str | None = None) 
     return model.to(device)
 
 
-def model_for(name: str, config: Mapping[str, Any] | None, weights: Weights | None, device: torch.device) -> Model:
+def model_for(
+    name: str, config: Mapping[str, Any] | None, weights: Weights | None, device: torch.device
+) -> Model:
     """With those weights, or else new, from arguments of its constructor."""
     check_choice("model", name, tuple(MODELS))
     if weights is not None:
@@ -63,7 +65,11 @@ def run_model(model: Model, image: Tensor, size: Size) -> Tensor:
     image, training = image.to(next(model.parameters())), model.training
     try:
         with torch.no_grad():
-            result = model.eval()(image, size=size) if isinstance(model, MambaSR) else model.eval()(image)
+            result = (
+                model.eval()(image, size=size)
+                if isinstance(model, MambaSR)
+                else model.eval()(image)
+            )
     finally:
         model.train(training)
     if not result.sum().isfinite():
@@ -100,14 +106,17 @@ def _jobs(source: Path, destination: PathLike) -> list[tuple[Path, Path]]:
         raise NotADirectoryError(f"{target} is a file, and the images of a folder need a folder")
     names = images.find_images(source)
     if source.resolve() in target.resolve().parents:  # earlier results are not inputs
-        names = [name for name in names if target.resolve() not in (source.resolve() / name).parents]
+        names = [
+            name for name in names if target.resolve() not in (source.resolve() / name).parents
+        ]
     return [(source / name, target / name) for name in names]
 
 
 def _process(
     model: Model, source: Path, destination: PathLike, force: bool, resize: Callable[[Size], Size]
 ) -> Outcome:
-    jobs, results = processes.share(_jobs(source, destination)), []
+    jobs = processes.share(_jobs(source, destination))
+    results: list[Any] = []  # per job: a write under way, then an error or None
 
     def start(path: Path, target: Path) -> Future[None]:
         if target.exists() and not force:
@@ -166,7 +175,9 @@ def upscale(
     device = processes.pick_device(device)
     model = model_from(weights, device, "mambasr")
     with processes.joined(device):
-        return _process(model, Path(source), destination, force, lambda s: output_size(s, scale, size))
+        return _process(
+            model, Path(source), destination, force, lambda s: output_size(s, scale, size)
+        )
 
 
 def restore(

@@ -48,7 +48,10 @@ def _plan(model: Model, pair: Pair, scale: float | None) -> tuple[Size, Size, Pr
     elif scale is None:
         raise ValueError(f"{pair.target} has no small partner, so a scale is needed")
     else:
-        small = max(1, math.floor(full[0] / scale + 1e-9)), max(1, math.floor(full[1] / scale + 1e-9))
+        small = (
+            max(1, math.floor(full[0] / scale + 1e-9)),
+            max(1, math.floor(full[1] / scale + 1e-9)),
+        )
     if not isinstance(model, MambaSR):
         scale, protocol = 1, Protocol(luma=False, border=0)
     else:
@@ -86,7 +89,9 @@ def _score(model: Model, pair: Pair, scale: float | None) -> ImageScores:
     target = dataclasses.replace(target, samples=target.samples[: output[0], : output[1]])
     reference = target.rgb()
     source: Picture = (
-        images.read_image(pair.input) if pair.input else target.with_pixels(images.bicubic(reference, small))
+        images.read_image(pair.input)
+        if pair.input
+        else target.with_pixels(images.bicubic(reference, small))
     )
     results = run_model(model, source.rgb(), output), images.bicubic(source.rgb(), output)
     scores = [protocol.scores(target.with_pixels(result).rgb(), reference) for result in results]

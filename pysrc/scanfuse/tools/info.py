@@ -14,7 +14,11 @@ from scanfuse.version import __version__
 
 
 def versions() -> dict[str, str]:
-    found = {"scanfuse": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {
+        "scanfuse": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     for name in ("triton", "mamba_ssm", "mambapy"):
         for package in importlib.metadata.distributions(name=name):
             found.setdefault(name, package.version)
@@ -25,7 +29,11 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    parts = (names or [platform.machine()])[0], *cpu.INSTRUCTION_SETS[:1], f"{torch.get_num_threads()} threads"
+    parts = (
+        (names or [platform.machine()])[0],
+        *cpu.INSTRUCTION_SETS[:1],
+        f"{torch.get_num_threads()} threads",
+    )
     return ", ".join(parts)
 
 

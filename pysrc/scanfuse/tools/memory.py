@@ -70,12 +70,13 @@ def estimate(model: Model, size: Size, output: Size, training: bool = False) -> 
         values += outputs * config["head_width"] * 32 * training
     else:
         areas = [width / 4**level / 4 for level, width in enumerate(config["widths"])]
-        values = pixels * (max(areas) * (11 if config["mixer"] == "ss2d" else 7) + 9)
+        values = pixels * (max(areas) * (11 if config["mixer"] == "ss2d" else 6) + 6)
         if training:
             stages = zip(areas, config["depths"], strict=True)
             values += pixels * sum(area * (8 + 12 * depth) for area, depth in stages)
     device = next(model.parameters()).device
-    return int(4 * values * (1 if backends.has_kernels(device.type) else 5))
+    needed = 4 * values * (1 if backends.has_kernels(device.type) else 5)
+    return int(needed + min(needed / 2, 300 << 20))  # what the allocator keeps of small tensors
 
 
 def require(needed: int, device: torch.device, job: str) -> None:

@@ -46,7 +46,9 @@ def training(log: Sequence[Mapping[str, float]], path: PathLike) -> None:
 
 def speedups(ratios: Mapping[str, float], title: str, path: PathLike) -> None:
     with chart(path, 1.2 + 0.25 * len(ratios)) as axes:
-        bars = axes.barh(list(ratios), [r - 1 for r in ratios.values()], left=1, color=INK, log=True)
+        bars = axes.barh(
+            list(ratios), [r - 1 for r in ratios.values()], left=1, color=INK, log=True
+        )
         axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios.values()], padding=3)
         axes.axvline(1, color=FAINT)
         axes.xaxis.set_major_formatter("{x:g}×")

@@ -64,7 +64,11 @@ class _Recorder:
         """The gradient of what the stretch has just made starts that stretch's backward pass."""
         label = f"{self.layer} backward"
         for tensor in tree_leaves(values):
-            if isinstance(tensor, Tensor) and tensor.grad_fn and self.marked.setdefault(tensor.grad_fn, label) is label:
+            if (
+                isinstance(tensor, Tensor)
+                and tensor.grad_fn
+                and self.marked.setdefault(tensor.grad_fn, label) is label
+            ):
                 tensor.register_hook(lambda _: self.switch(label))
 
     def watch(self, name: str, module: nn.Module, stack: contextlib.ExitStack) -> None:
@@ -89,8 +93,16 @@ class _Recorder:
         if torch.is_grad_enabled():
             self._mark_backward(outputs)
             self.marked.clear()
-            total = sum(y.float().mean() for y in tree_leaves(outputs) if isinstance(y, Tensor) and y.requires_grad)
-            leaves = [t for t in (*module.parameters(), *tree_leaves(inputs)) if isinstance(t, Tensor) and t.requires_grad]
+            total = sum(
+                y.float().mean()
+                for y in tree_leaves(outputs)
+                if isinstance(y, Tensor) and y.requires_grad
+            )
+            leaves = [
+                t
+                for t in (*module.parameters(), *tree_leaves(inputs))
+                if isinstance(t, Tensor) and t.requires_grad
+            ]
             if not isinstance(total, Tensor):
                 raise ValueError("train needs a parameter or an input that requires a gradient")
             del outputs
@@ -98,7 +110,9 @@ class _Recorder:
         self.switch("")
 
 
-def profile(module: nn.Module, *inputs: Any, train: bool = False, depth: int = 1, **keywords: Any) -> Profile:
+def profile(
+    module: nn.Module, *inputs: Any, train: bool = False, depth: int = 1, **keywords: Any
+) -> Profile:
     """Runs `module(*inputs, **keywords)` once, and with `train` its backward pass too.
 
     On a CPU memory is the process's resident size, so native scratch counts. Layers are grouped by
@@ -118,7 +132,10 @@ def profile(module: nn.Module, *inputs: Any, train: bool = False, depth: int = 1
         layer = layers.setdefault(stretch.layer, Stretch(stretch.layer, 0.0, 0))
         layer.seconds += stretch.seconds
         layer.peak_bytes = max(layer.peak_bytes, stretch.peak_bytes)
-    seconds, peak = sum(s.seconds for s in layers.values()), max(s.peak_bytes for s in layers.values())
+    seconds, peak = (
+        sum(s.seconds for s in layers.values()),
+        max(s.peak_bytes for s in layers.values()),
+    )
     shown = [s for s in layers.values() if not s.layer.startswith("(") or s.seconds > seconds / 500]
     return Profile(seconds, peak, recorder.resident, shown, recorder.timeline)
 
@@ -150,10 +167,19 @@ def profile_model(
     else:
         size = size or (2160, 3840)
         sides = max(1, round(size[0] / factor)), max(1, round(size[1] / factor))
-    needed = memory.estimate(model, sides, size) + train * memory.estimate(model, sides, (1, 1), True)
+    needed = memory.estimate(model, sides, size) + train * memory.estimate(
+        model, sides, (1, 1), True
+    )
     memory.require(needed, device, f"{name} at {size[1]}x{size[0]}")
-    x = torch.rand(1, *sides, 3).permute(0, 3, 1, 2) if image is None else images.read_image(image).rgb()
+    x = (
+        torch.rand(1, *sides, 3).permute(0, 3, 1, 2)
+        if image is None
+        else images.read_image(image).rgb()
+    )
     x = (x if x.shape[2:] == sides else images.bicubic(x, sides)).to(device)
+    keywords: dict[str, Any] = {"train": train, "depth": depth} | (
+        {"size": size} if enlarging else {}
+    )
     if device.type == "cuda":  # kernels are compiled at their first call
-        profile(model, x, train=train, **({"size": size} if enlarging else {}))
-    return profile(model, x, train=train, depth=depth, **({"size": size} if enlarging else {})), sides, size
+        profile(model, x, **keywords)
+    return profile(model, x, **keywords), sides, size

@@ -143,7 +143,9 @@ def train(
 
         first = int(log[-1]["step"]) if log else 0
         with contextlib.closing(stepper):
-            _run(stepper, _batches(samples, first, workers, bool(gpus)), log, save_every, checkpoint)
+            _run(
+                stepper, _batches(samples, first, workers, bool(gpus)), log, save_every, checkpoint
+            )
     return network.eval()
 
 
@@ -172,4 +174,6 @@ def _run(
                 losses, began, stepper.waited = [], time.perf_counter(), 0.0
         except FloatingPointError as error:
             kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
-            raise FloatingPointError(f"stopped at step {step}, as {error} is not finite; {kept}") from None
+            raise FloatingPointError(
+                f"stopped at step {step}, as {error} is not finite; {kept}"
+            ) from None

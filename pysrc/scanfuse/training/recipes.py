@@ -69,11 +69,20 @@ class Recipe:
 RECIPES = {
     "mambasr": Recipe(262_500, 64, 48, 4e-4, warm_up=12_500 / 262_500),
     "c2ssm": Recipe(
-        150_000, 16, 768, 5e-4, final_rate=1e-7, betas=(0.9, 0.99), weight_decay=1e-3, spectral_loss=0.1
+        150_000,
+        16,
+        768,
+        5e-4,
+        final_rate=1e-7,
+        betas=(0.9, 0.99),
+        weight_decay=1e-3,
+        spectral_loss=0.1,
     ),
 }
 
 
 def recipe_for(model: str, **changes: Any) -> Recipe:
     check_choice("model", model, tuple(RECIPES))
-    return dataclasses.replace(RECIPES[model], **{k: v for k, v in changes.items() if v is not None})
+    return dataclasses.replace(
+        RECIPES[model], **{k: v for k, v in changes.items() if v is not None}
+    )

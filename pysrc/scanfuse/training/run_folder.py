@@ -50,7 +50,9 @@ class RunFolder:
         """One file holds all that resuming needs, so that a kill cannot leave half of it."""
         state = {name: part.state_dict() for name, part in parts.items()}
         with atomically(self.state_file) as partial:
-            torch.save({"version": STATE_VERSION, "identity": self.identity, "log": log, **state}, partial)
+            torch.save(
+                {"version": STATE_VERSION, "identity": self.identity, "log": log, **state}, partial
+            )
         self.publish(parts["model"], log)
 
     def publish(self, model: Model, log: Log) -> None:

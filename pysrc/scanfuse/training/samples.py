@@ -73,7 +73,9 @@ class Samples(torch.utils.data.Dataset[Sample]):
             side = math.floor(crop * draw.uniform(1, largest) + 0.5)
             wanted = cut(target, [draw.integers(n - side + 1) for n in target.shape[:2]], side)
             levels = np.iinfo(target.dtype).max  # rounded, as a file's pixels are
-            return images.bicubic(wanted, (crop, crop)).clamp_(0, 1).mul_(levels).round_() / levels, wanted
+            return images.bicubic(wanted, (crop, crop)).clamp_(0, 1).mul_(
+                levels
+            ).round_() / levels, wanted
         source = self._pixels(pair.input)
         scale = target.shape[1] // source.shape[1]
         corner = [int(draw.integers(n - crop + 1)) for n in source.shape[:2]]

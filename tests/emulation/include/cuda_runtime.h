@@ -37,15 +37,22 @@ inline void __syncthreads() { emulation::barrier->arrive_and_wait(); }
 using std::min;
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaSetDevice(int index) { return index == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
-inline const char* cudaGetErrorString(cudaError_t error) { return error == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid configuration argument"; }
+inline cudaError_t cudaSetDevice(int index) {
+  return index == 0 ? cudaSuccess : cudaErrorInvalidDevice;
+}
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorInvalidDevice ? "invalid device ordinal"
+                                         : "invalid configuration argument";
+}
 
 template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), const Arguments&... arguments) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096);
   const unsigned blocks = config->gridDim.x, threads = config->blockDim.x;
   // Of the 48 KiB that any GPU gives a block, 16 are left for static shared memory.
-  if (blocks == 0 || threads == 0 || threads > 1024 || config->dynamicSmemBytes > 32 << 10) return cudaErrorInvalidConfiguration;
+  if (blocks == 0 || threads == 0 || threads > 1024 || config->dynamicSmemBytes > 32 << 10)
+    return cudaErrorInvalidConfiguration;
   if (reinterpret_cast<std::uintptr_t>(config->stream) == emulation::kDryStream) return cudaSuccess;
   std::vector<float> shared(config->dynamicSmemBytes / sizeof(float), NAN);
   std::barrier<> barrier(threads);
@@ -54,7 +61,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
     team.emplace_back([&, thread] {
       emulation::barrier = &barrier, emulation::dynamic_shared = shared.data();
       threadIdx.x = thread, gridDim.x = blocks;
-      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) kernel(arguments...), barrier.arrive_and_wait();
+      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+        kernel(arguments...), barrier.arrive_and_wait();
     });
   return cudaSuccess;
 }

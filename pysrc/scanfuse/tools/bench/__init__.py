@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from scanfuse.tools import info, memory, processes
-from scanfuse.tools.bench.cases import OURS, standard_cases
+from scanfuse.tools.bench.cases import OURS, Case, standard_cases
 from scanfuse.tools.bench.sweep import sweep_cases
 from scanfuse.tools.bench.timing import Timing, matmul_flops, time_case
 from scanfuse.tools.progress import track
@@ -31,15 +31,38 @@ class Report:
     hardware: str
     versions: dict[str, str]
     matmul_gflops: float
-    results: list[Result]
-    geometric_means: dict[str, float]
+    results: list[Result] = field(default_factory=list)
+    geometric_means: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Report":
+        return cls(info.describe(device), info.versions(), matmul_flops(device) / 1e9)
+
+    def add(self, case: Case, device: torch.device, max_seconds: float, compiled: bool) -> None:
+        timings = time_case(case, device, max_seconds, compiled)
+        ratios = [t.ratio for t in timings if t.runs and not t.name.startswith(NOT_BASELINES)]
+        updates = math.prod(case.shape) * case.states or math.nan
+        per_update = timings[0].seconds * self.matmul_gflops * 1e9 / updates
+        self.results.append(
+            Result(case.op, str(case), timings, min(ratios, default=math.nan), per_update)
+        )
+        if speedups := [r.speedup for r in self.results if r.op == case.op and r.speedup > 0]:
+            self.geometric_means[case.op] = statistics.geometric_mean(speedups)
 
     def rows(self) -> list[list[str]]:
         rows = []
         for result in self.results:
             for number, t in enumerate(result.timings):
-                figures = [f"{t.seconds * 1e3:,.2f} ms", f"±{t.spread:.0%}", memory.spell(t.peak_bytes)]
-                cells = [f"skipped: {t.skipped}", "", "", ""] if t.skipped else [*figures, f"{t.ratio:.2f}×"]
+                figures = [
+                    f"{t.seconds * 1e3:,.2f} ms",
+                    f"±{t.spread:.0%}",
+                    memory.spell(t.peak_bytes),
+                ]
+                cells = (
+                    [f"skipped: {t.skipped}", "", "", ""]
+                    if t.skipped
+                    else [*figures, f"{t.ratio:.2f}×"]
+                )
                 rows.append(["" if number else result.case, t.name, *cells])
         return rows
 
@@ -78,13 +101,8 @@ def bench(
     cases = [case for case in cases if op in (None, case.op) and match in str(case)]
     if not cases:
         raise ValueError(f"no case's name contains {match!r}")
-    flops, results = matmul_flops(device), []
+    report = Report.on(device)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for case in track(cases, "timing"):
-            timings = time_case(case, device, max_seconds, compiled and sweep is None)
-            ratios = [t.ratio for t in timings if t.runs and not t.name.startswith(NOT_BASELINES)]
-            per_update = timings[0].seconds * flops / (math.prod(case.shape) * case.states or math.nan)
-            results.append(Result(case.op, str(case), timings, min(ratios, default=math.nan), per_update))
-    speedups = {name: [r.speedup for r in results if r.op == name and r.speedup > 0] for name in ops}
-    means = {name: statistics.geometric_mean(found) for name, found in speedups.items() if found}
-    return Report(info.describe(device), info.versions(), flops / 1e9, results, means)
+            report.add(case, device, max_seconds, compiled and sweep is None)
+    return report

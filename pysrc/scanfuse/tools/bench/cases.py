@@ -40,7 +40,9 @@ class Case:
         batch, channels, height, width = self.shape
         parts = [f"{self.op} {batch}×{channels}×{width}x{height}", self.note]
         parts += [str(self.dtype).removeprefix("torch.")] * (self.dtype != torch.float32)
-        parts += ["NCHW"] * (not self.channels_last) + [f"threads={self.threads}"] * bool(self.threads)
+        parts += ["NCHW"] * (not self.channels_last) + [f"threads={self.threads}"] * bool(
+            self.threads
+        )
         return ", ".join([*filter(None, parts), "training" if self.training else "forward"])
 
     def contenders(self, device: torch.device) -> dict[str, Callable[[Shape], Run]]:
@@ -52,16 +54,23 @@ class Case:
         found = {OURS: entry(channels_last=self.channels_last)}
         if device.type == "cuda":
             usable = [n for n in ("triton", "cuda") if not backends.BACKENDS[n].why_unavailable()]
-            found |= {f"{OURS}, {name}": entry(channels_last=self.channels_last, backend=name) for name in usable[1:]}
+            found |= {
+                f"{OURS}, {name}": entry(channels_last=self.channels_last, backend=name)
+                for name in usable[1:]
+            }
         if self.op == "orders":
             return found | {"built-in four": entry(channels_last=True, function=_without_orders)}
         if self.op == "scan":
             return found | {name: entry(function=f) for name, f in peers.pipelines(device).items()}
         if self.op == "scan1d":
-            return found | {n: entry(function=peers.as_1d(f)) for n, f in peers.scans(device).items()}
+            return found | {
+                n: entry(function=peers.as_1d(f)) for n, f in peers.scans(device).items()
+            }
         plain = functools.partial(entry, backend=backends.REFERENCE)
         if self.op in ("ss2d", "mambasr"):  # a loop over time cannot be compiled
-            others = peers.pipelines(device) | {"our scan": functools.partial(selective_scan_2d, backend=_scan_backend(device))}
+            others = peers.pipelines(device) | {
+                "our scan": functools.partial(selective_scan_2d, backend=_scan_backend(device))
+            }
             others.pop("mambapy", None)
             return found | {f"eager, {name}": plain(scan=scan) for name, scan in others.items()}
         found |= {"eager": plain(), "channels-last": plain(channels_last=True)}
@@ -78,20 +87,27 @@ class Case:
         compiled: bool = False,
     ) -> Run:
         torch.manual_seed(0)
-        call, layout = self.draw(shape), torch.channels_last if channels_last else torch.contiguous_format
+        call, layout = (
+            self.draw(shape),
+            torch.channels_last if channels_last else torch.contiguous_format,
+        )
 
         def place(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
                 return tensor.to(device)
             tensor = tensor.to(device, self.dtype)
             is_map = tensor.ndim == 4 and self.op != "scan1d"
-            return (tensor.contiguous(memory_format=layout) if is_map else tensor).requires_grad_(self.training)
+            return (tensor.contiguous(memory_format=layout) if is_map else tensor).requires_grad_(
+                self.training
+            )
 
         tensors = {name: place(tensor) for name, tensor in call.tensors.items()}
         leaves, run = [t for t in tensors.values() if t.requires_grad], function or call.function
         if isinstance(run, nn.Module):
-            leaves += run.to(device, self.dtype, memory_format=layout).train(self.training).parameters()  # type: ignore[call-overload]
-        run, incoming = torch.compile(run, dynamic=False) if compiled else run, []
+            module: Any = run.train(self.training)
+            leaves += module.to(device, self.dtype, memory_format=layout).parameters()
+        run = torch.compile(run, dynamic=False) if compiled else run
+        incoming: list[Tensor] = []
 
         def once() -> Any:
             with contextlib.ExitStack() as stack, torch.set_grad_enabled(self.training):
@@ -126,8 +142,12 @@ class _Applied(nn.Module):
         return self.how(self.layer, **tensors)
 
 
-def layer(kind: Callable[..., nn.Module], how: Callable[..., Tensor] = lambda m, x: m(x), **settings: Any) -> Callable[[Shape], Call]:
-    return lambda shape: Call("", _Applied(kind(shape[1], **settings), how), {"x": torch.randn(shape)})
+def layer(
+    kind: Callable[..., nn.Module], how: Callable[..., Tensor] = lambda m, x: m(x), **settings: Any
+) -> Callable[[Shape], Call]:
+    return lambda shape: Call(
+        "", _Applied(kind(shape[1], **settings), how), {"x": torch.randn(shape)}
+    )
 
 
 def ss2d(**settings: Any) -> Callable[[Shape], Call]:
@@ -142,8 +162,12 @@ def mambasr(scale: float = 4, queries: bool = False, **config: Any) -> Callable[
     def draw(shape: Shape) -> Call:
         tensors, (batch, _, height, width) = {"image": torch.rand(shape)}, shape
         if queries:
-            tensors["queries"] = (torch.rand(batch, height * width, 2) * torch.tensor(output_size(shape[2:], scale))).long()
-        return Call("", _Applied(MambaSR(**config), lambda m, **given: m(scale=scale, **given)), tensors)
+            tensors["queries"] = (
+                torch.rand(batch, height * width, 2) * torch.tensor(output_size(shape[2:], scale))
+            ).long()
+        return Call(
+            "", _Applied(MambaSR(**config), lambda m, **given: m(scale=scale, **given)), tensors
+        )
 
     return draw
 
@@ -189,7 +213,11 @@ def standard_cases(device: torch.device, small: bool = False) -> list[Case]:
         Case("fourier", "", at(1, 32, 339, 510), fourier),
     ]
     cases = [
-        *(dataclasses.replace(case, training=training) for case in both for training in (False, True)),
+        *(
+            dataclasses.replace(case, training=training)
+            for case in both
+            for training in (False, True)
+        ),
         Case("orders", "N=16 Hilbert", at(1, 128, 180, 320), _hilbert),
         Case("cluster", "ClusterScan", at(1, 32, 544, 960), layer(scanfuse.nn.ClusterScan, fold=4)),
         Case("modulator", "", at(1, 32, 544, 960), layer(scanfuse.nn.SpatialChannelModulator)),

@@ -16,13 +16,17 @@ Scan = Callable[..., Tensor]  # of (u, delta, A, B, C, D, z, delta_bias), with a
 
 
 def _loop(*arguments: Any) -> Tensor:
-    return reference.selective_scan(*arguments, delta_softplus=True)[0]
+    return reference.selective_scan(*arguments, delta_softplus=True)[0]  # type: ignore[misc]
 
 
-def _mambapy(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Any, bias: Tensor) -> Tensor:
+def _mambapy(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Any, bias: Tensor
+) -> Tensor:
     """Its parallel scan, with each group of B and C as a batch item."""
     groups, pscan = B.shape[1], importlib.import_module("mambapy.pscan").pscan
-    step, x = (t.unflatten(1, (groups, -1)).mT[..., None] for t in (F.softplus(delta + bias[:, None]), u))
+    step, x = (
+        t.unflatten(1, (groups, -1)).mT[..., None] for t in (F.softplus(delta + bias[:, None]), u)
+    )
     decays = torch.exp(step * A.unflatten(0, (groups, 1, -1)))
     states = pscan(decays.flatten(0, 1), (step * x * B.mT[:, :, :, None]).flatten(0, 1))
     y = (states @ C.mT.flatten(0, 1)[..., None])[..., 0].mT.reshape(u.shape) + D[:, None] * u
@@ -61,7 +65,10 @@ def _stack(x: Tensor) -> Tensor:
 def _merge(y: Tensor) -> Tensor:
     batch, _, channels, height, width = y.shape
     rows, columns = (y[:, :2].flatten(3) + y[:, 2:].flatten(3).flip(-1)).unbind(1)
-    return rows.reshape(batch, channels, height, width) + columns.reshape(batch, channels, width, height).mT
+    return (
+        rows.reshape(batch, channels, height, width)
+        + columns.reshape(batch, channels, width, height).mT
+    )
 
 
 def four_copies(
@@ -76,7 +83,7 @@ def four_copies(
     merge: Callable[[Tensor], Tensor] = _merge,
 ) -> Tensor:
     """The usual pipeline: stack four directions, project, scan in float32, and merge."""
-    copies = stack(x)
+    copies = stack(x.to(x_proj_weight.dtype))
     r, B, C = (x_proj_weight @ copies).split([dt_proj_weight.shape[2], A.shape[1], A.shape[1]], 2)
     sequences = copies.flatten(1, 2), (dt_proj_weight @ r).flatten(1, 2), A, B, C, D
     y = scan(*[t.float() for t in sequences], None, dt_bias.flatten().float())
@@ -93,17 +100,19 @@ class _Oflex(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Any) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dy: Any) -> Any:
         *inputs, states = ctx.saved_tensors
         grads = ctx.kernels.bwd(*inputs, dy.contiguous(), states, True, 1)
         return *grads[:6], None, grads[6]
 
 
 def pipelines(device: torch.device) -> dict[str, Callable[..., Tensor]]:
-    """VMamba's is its extension, with the Triton cross-scan of its file vmamba.py or csm_triton.py."""
+    """VMamba's is its extension, with the Triton cross-scan in its vmamba.py or csm_triton.py."""
     found = {name: functools.partial(four_copies, scan) for name, scan in scans(device).items()}
     files = [name for name in ("csm_triton", "vmamba") if _installed(name)]
     if device.type == "cuda" and files and _installed("selective_scan_cuda_oflex"):
         cross = importlib.import_module(files[0])
-        found["vmamba"] = functools.partial(four_copies, _Oflex.apply, stack=cross.cross_scan_fn, merge=cross.cross_merge_fn)
+        found["vmamba"] = functools.partial(
+            four_copies, _Oflex.apply, stack=cross.cross_scan_fn, merge=cross.cross_merge_fn
+        )
     return dict(found)

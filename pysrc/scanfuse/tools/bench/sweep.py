@@ -29,23 +29,53 @@ def _shape(draw: random.Random, channels: int, most_pixels: int) -> Shape:
 
 
 def _makers(draw: random.Random, **settings: Any) -> dict[str, Callable[[], Case]]:
-    channels, states, share = _between(draw, 6, 200), _between(draw, 1, 64), 4 if settings["training"] else 1
-    scanned, dense = 40_000_000 // (channels * (states + 4) * share), 30_000_000 // (channels * share)
-    heads, fold, grid = draw.choice([1, 2, 4]), draw.randint(1, 4), (draw.randint(1, 4), draw.randint(1, 4))
-    clustering: Any = {"heads": heads, "fold": fold, "centroids": grid, "assignment": draw.choice(["hard", "soft"])}
-    how, scale = f"heads={heads} fold={fold} K={math.prod(grid)} {clustering['assignment']}", round(draw.uniform(1, 6), 1)
+    channels, states, share = (
+        _between(draw, 6, 200),
+        _between(draw, 1, 64),
+        4 if settings["training"] else 1,
+    )
+    scanned, dense = (
+        40_000_000 // (channels * (states + 4) * share),
+        30_000_000 // (channels * share),
+    )
+    heads, fold, grid = (
+        draw.choice([1, 2, 4]),
+        draw.randint(1, 4),
+        (draw.randint(1, 4), draw.randint(1, 4)),
+    )
+    clustering: Any = {
+        "heads": heads,
+        "fold": fold,
+        "centroids": grid,
+        "assignment": draw.choice(["hard", "soft"]),
+    }
+    how, scale = (
+        f"heads={heads} fold={fold} K={math.prod(grid)} {clustering['assignment']}",
+        round(draw.uniform(1, 6), 1),
+    )
 
     def case(op: str, note: str, make: Any, most: int, width: int = channels) -> Callable[[], Case]:
         return lambda: Case(op, note, _shape(draw, width, most), make, **settings)
 
     return {
-        "scan": lambda: cases.scan_case("", _shape(draw, channels, scanned), states, math.ceil(channels / 32), **settings),
-        "scan1d": lambda: cases.scan1d_case(_shape(draw, channels, 2 * scanned), states, **settings),
+        "scan": lambda: cases.scan_case(
+            "", _shape(draw, channels, scanned), states, math.ceil(channels / 32), **settings
+        ),
+        "scan1d": lambda: cases.scan1d_case(
+            _shape(draw, channels, 2 * scanned), states, **settings
+        ),
         "ss2d": case("ss2d", f"N={states}", cases.ss2d(d_state=states), scanned // 2),
         "cluster": draw.choice(
             [
-                case("cluster", f"ops {how}", functools.partial(calls.clusters, depth=channels // heads + 1, **clustering), dense),
-                case("cluster", f"layer {how}", cases.layer(nn.ClusterScan, **clustering), dense // 2),
+                case(
+                    "cluster",
+                    f"ops {how}",
+                    functools.partial(calls.clusters, depth=channels // heads + 1, **clustering),
+                    dense,
+                ),
+                case(
+                    "cluster", f"layer {how}", cases.layer(nn.ClusterScan, **clustering), dense // 2
+                ),
             ]
         ),
         "modulator": case("modulator", "", cases.layer(nn.SpatialChannelModulator), dense),
@@ -53,7 +83,9 @@ def _makers(draw: random.Random, **settings: Any) -> dict[str, Callable[[], Case
         "fourier": case("fourier", "", calls.fourier_unit, dense),
         "fftconv": case("fftconv", "", cases.layer(nn.FFTConv), dense // 3),
         "c2ssm": case("c2ssm", "", cases.c2ssm(), 400_000 // share, 3),
-        "mambasr": case("mambasr", f"×{scale}", cases.mambasr(scale, settings["training"]), 4000 // share, 3),
+        "mambasr": case(
+            "mambasr", f"×{scale}", cases.mambasr(scale, settings["training"]), 4000 // share, 3
+        ),
     }
 
 

@@ -42,7 +42,9 @@ def _cost(run: Run, device: torch.device) -> tuple[float, int]:
     return seconds_of(run, device), max(0, memory.peak(device) - before)
 
 
-def _why_too_large(prepare: Callable[[Shape], Run], shape: Shape, device: torch.device, limit: float) -> str | None:
+def _why_too_large(
+    prepare: Callable[[Shape], Run], shape: Shape, device: torch.device, limit: float
+) -> str | None:
     """Extrapolates from ever larger maps, until the answer is clear."""
     batch, channels, height, width = shape
     halvings = int(math.log(max(1, batch * height * width / 500), 4))
@@ -53,12 +55,24 @@ def _why_too_large(prepare: Callable[[Shape], Run], shape: Shape, device: torch.
         run()
         seconds, peak = _cost(run, device)
         if peak * factor > room and (peak > room / 16 or step == 1):
-            return f"would need about {memory.spell(peak * factor)}, and {memory.spell(room)} is free"
+            return (
+                f"would need about {memory.spell(peak * factor)}, and {memory.spell(room)} is free"
+            )
         if seconds * factor > limit and (seconds > limit / 16 or step == 1):
             return f"would take about {seconds * factor:.0f} s"
         if peak * factor < room / 2 and seconds * factor < limit / 2:
             break
     return None
+
+
+def why_skipped(case: Case, name: str, device: torch.device, limit: float) -> str | None:
+    contenders = case.contenders(device)
+    if name == COMPILED:  # which would compile each smaller map
+        return _why_too_large(contenders["channels-last"], case.shape, device, 3 * limit)
+    if not name.startswith(OURS):
+        return _why_too_large(contenders[name], case.shape, device, limit)
+    needed = 16 * math.prod(case.shape)
+    return f"would need about {memory.spell(needed)}" if needed > memory.free(device) else None
 
 
 @contextlib.contextmanager
@@ -74,16 +88,12 @@ def _threads(count: int | None) -> Iterator[None]:
 def time_case(case: Case, device: torch.device, limit: float, compiled: bool) -> list[Timing]:
     contenders = {n: c for n, c in case.contenders(device).items() if compiled or n != COMPILED}
     timings, runs = {name: Timing(name) for name in contenders}, {}
+    if COMPILED in contenders:
+        torch.compiler.reset()
     with _threads(case.threads):
         for name, prepare in contenders.items():
             timing = timings[name]
-            if name == COMPILED:  # which would compile each smaller map
-                timing.skipped = _why_too_large(contenders["channels-last"], case.shape, device, 3 * limit)
-                torch.compiler.reset()
-            elif not name.startswith(OURS):
-                timing.skipped = _why_too_large(prepare, case.shape, device, limit)
-            elif (needed := 16 * math.prod(case.shape)) > memory.free(device):
-                timing.skipped = f"would need about {memory.spell(needed)}"
+            timing.skipped = why_skipped(case, name, device, limit)
             if timing.skipped:
                 continue
             try:
@@ -109,4 +119,6 @@ def matmul_flops(device: torch.device) -> float:
     """The rate of a large float32 `torch.mm`."""
     a = torch.rand(2048, 2048, device=device)
     out = torch.empty_like(a)
-    return 2 * len(a) ** 3 / min(seconds_of(lambda: torch.mm(a, a, out=out), device) for _ in range(4))
+    return (
+        2 * len(a) ** 3 / min(seconds_of(lambda: torch.mm(a, a, out=out), device) for _ in range(4))
+    )
