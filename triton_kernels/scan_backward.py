@@ -203,7 +203,6 @@ def _reverse_kernel(
         k, d = first_k + slot, block * BLOCK_D + lane
         real = (d < channels)[:, None]
         mine = b, slot, s
-        rate = tl.load(states_at(inputs.A, (k,), d, BLOCK_N)) * LOG2E
         B_scale = (
             None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
         )
@@ -211,7 +210,7 @@ def _reverse_kernel(
             None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
         )
         carry = tl.load(states_at(carries, mine, d, BLOCK_N))
-        dA, dB_scale, dC_scale = tl.zeros_like(rate), tl.zeros_like(rate), tl.zeros_like(rate)
+        dA, dB_scale, dC_scale = tl.zeros_like(carry), tl.zeros_like(carry), tl.zeros_like(carry)
         dD, dbias = tl.zeros((BLOCK_D,), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
         first = (tl.minimum((s + 1) * span, length) - 1) // STEPS * STEPS
         while first >= s * span:
@@ -221,10 +220,12 @@ def _reverse_kernel(
                 fresh(n, first, BLOCK_N),
             )
             live, at = steps < length, positions(order, b, k, steps, length, width)
-            raw = _stage(areas, inputs, dy, (b, k), at, live, c, m, channels, N, R, SOFTPLUS)
+            sequence = fresh(b, first, 1), fresh(k, first, 1)
+            raw = _stage(areas, inputs, dy, sequence, at, live, c, m, channels, N, R, SOFTPLUS)
             if SOFTPLUS:
                 tl.store(staged(slopes, BLOCK_D), sigmoid(raw))
 
+            rate = tl.load(states_at(inputs.A, (k,), c, BLOCK_N)) * LOG2E
             h = tl.load(states_at(checkpoints, (b, slot, first // STEPS), d, BLOCK_N))
             for t in tl.range(STEPS):
                 step, x, incoming, B, C = _step(areas, t, lane, n)
@@ -252,7 +253,8 @@ def _reverse_kernel(
 
             c, at = fresh(d, length - first, BLOCK_D), fresh(at, length - first, 1)
             item = fresh(b, length - first, 1)
-            here, theirs = (item, k), (block, item, slot)
+            here = item, fresh(k, length - first, 1)
+            theirs = fresh(block, length - first, 1), item, fresh(slot, length - first, 1)
             mask = live[:, None] & (c < channels)[None, :]
             some = live[:, None] & (m < N)[None, :]
             write(by_step, theirs, at, m, some, tl.load(staged(dBs, BLOCK_N)))
