@@ -16,5 +16,5 @@ centroids, assignment = sf.cluster_aggregate(
 
 palette = torch.tensor([[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [1, 0, 1], [0, 1, 1.0]])
 tint = sf.cluster_diffuse(palette[None, None, None], assignment)
-images.write_image(photo.with_pixels(0.7 * x + 0.3 * tint), "out/clusters.jpg")
+images.write_image(photo.with_pixels(0.7 * x + 0.3 * tint), "out/clusters.png")
 print("pixels per cluster:", assignment.indices.flatten().bincount().tolist())

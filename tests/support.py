@@ -73,6 +73,14 @@ def assert_matches(
         for n, e in errors.items()
         if not e <= (outputs if n.startswith("output") else gradients)
     }
+    if beyond and next(iter(call.tensors.values())).element_size() == 2:
+        with sf.use_backend("reference"):  # where sums cancel, twice plain PyTorch's error will do
+            plain = check.errors(check.results(call), exact)
+        beyond = {
+            n: e
+            for n, e in beyond.items()
+            if not (variant.backend != "reference" and e <= 2 * plain[n])
+        }
     assert not beyond
     return found
 

@@ -87,7 +87,7 @@ def _window_kernel(
 ) -> None:
     p, job = tl.arange(0, PATCH_ROWS * PATCH_COLUMNS), tl.program_id(0)
     row, column = p // PATCH_COLUMNS, p % PATCH_COLUMNS
-    staged = packed(origin(scratch, (job,)), MARGIN + p, 16)
+    staged = packed(origin(scratch, (job,)), p + MARGIN, 16)
     inside = (row > 0) & (row < PATCH_ROWS - 1) & (column > 0) & (column < PATCH_COLUMNS - 1)
     down, across = tl.cdiv(height, PATCH_ROWS - 2), tl.cdiv(width, PATCH_COLUMNS - 2)
     while job < jobs:

@@ -192,4 +192,8 @@ class C2SSM(nn.Module):
                 x = block(x)
             x = up(x)
         x = resample.up_then_conv(x, affine(self.up.body[0]), affine(self.output_proj))
-        return image + x[:, :, :height, :width]
+        if not torch.compiler.is_compiling():
+            return image + x[:, :, :height, :width]
+        # A slice's graph would hold only for sides that are multiples of 8, or only for others.
+        rows, columns = (torch.arange(side, device=x.device) for side in (height, width))
+        return image + x.index_select(2, rows).index_select(3, columns)
