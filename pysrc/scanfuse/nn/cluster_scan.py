@@ -13,6 +13,7 @@ from scanfuse.ops import regions
 from scanfuse.ops.checks import check_choice, check_map, check_pair, check_positive
 from scanfuse.ops.cluster import ASSIGNMENTS, cluster_aggregate, diffuse_and_project
 from scanfuse.ops.precision import in_full_precision, like
+from scanfuse.ops.recycling import recycling
 from scanfuse.ops.scan import selective_scan
 
 ANCHORS = ("pooled", "sampled")
@@ -81,20 +82,21 @@ class ClusterScan(ScanShell):
             alpha = alpha * regions.sizes(x, self.fold).float()
         if positions is not None and self.training:
             positions = torch.rand_like(positions)
-        centroids, assignment = cluster_aggregate(
-            open_layer(self, x),
-            alpha,
-            self.sim_beta,
-            key=affine(self.f),
-            value=affine(self.v),
-            heads=self.heads,
-            fold=self.fold,
-            centroids=self.centroids,
-            assignment=self.assignment,
-            anchors=positions,
-        )
-        y = diffuse_and_project(
-            in_full_precision(self._weigh, centroids), assignment, self.proj.weight
-        )
-        y = close_layer(self, y, x, self.proj.bias, residual)
+        with recycling():
+            centroids, assignment = cluster_aggregate(
+                open_layer(self, x),
+                alpha,
+                self.sim_beta,
+                key=affine(self.f),
+                value=affine(self.v),
+                heads=self.heads,
+                fold=self.fold,
+                centroids=self.centroids,
+                assignment=self.assignment,
+                anchors=positions,
+            )
+            y = diffuse_and_project(
+                in_full_precision(self._weigh, centroids), assignment, self.proj.weight
+            )
+            y = close_layer(self, y, x, self.proj.bias, residual)
         return (y, assignment) if return_assignment else y

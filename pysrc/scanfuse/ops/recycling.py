@@ -26,16 +26,18 @@ _pool = _Pool()
 
 @contextlib.contextmanager
 def _recycling() -> Iterator[None]:
-    before, _pool.idle = _pool.idle, []
+    _pool.idle = []
     try:
         yield
     finally:
-        _pool.idle = before
+        _pool.idle = None
 
 
 def recycling() -> Any:
-    """A context. Nothing is kept after it."""
-    return contextlib.nullcontext() if torch.compiler.is_compiling() else _recycling()
+    """A context. Nothing is kept after the outermost one."""
+    if torch.compiler.is_compiling() or _pool.idle is not None:
+        return contextlib.nullcontext()
+    return _recycling()
 
 
 def _give_back(owner: int, block: Tensor) -> None:

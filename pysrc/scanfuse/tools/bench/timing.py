@@ -1,6 +1,7 @@
 """Times a case's contenders in turn, round after round, so that all meet the same conditions."""
 
 import contextlib
+import itertools
 import math
 import statistics
 import time
@@ -13,7 +14,7 @@ from scanfuse.tools import memory, processes
 from scanfuse.tools.bench.cases import COMPILED, OURS, Case, Run
 from scanfuse.tools.calls import Shape
 
-FEWEST_ROUNDS, MOST_ROUNDS, SECONDS_PER_CASE = 3, 30, 1.5
+ENOUGH = (3, 15.0), (7, 1.0), (30, 0.0)  # rounds, once they have taken that many seconds
 
 
 @dataclass
@@ -103,8 +104,8 @@ def time_case(case: Case, device: torch.device, limit: float, compiled: bool) ->
             except (torch.OutOfMemoryError, torch._dynamo.exc.BackendCompilerFailed) as error:
                 timing.skipped = str(error).splitlines()[0]
         began = time.perf_counter()
-        for done in range(MOST_ROUNDS):
-            if done >= FEWEST_ROUNDS and time.perf_counter() - began > SECONDS_PER_CASE:
+        for done in itertools.count():
+            if any(done >= rounds and time.perf_counter() - began >= s for rounds, s in ENOUGH):
                 break
             for name, run in runs.items():
                 timings[name].runs.append(seconds_of(run, device))
