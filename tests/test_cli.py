@@ -132,3 +132,17 @@ def test_two_processes_share_a_folder(scanfuse, tmp_path):
     )
     assert [row["name"] for row in two["images"]] == ["0.png", "1.png", "2.png"]
     assert two["mean"]["model"] == pytest.approx(one["mean"]["model"], rel=1e-3)
+
+
+def test_ctrl_c_does_not_wait_for_a_kernel(tmp_path):
+    script = """
+import hashlib, os, signal, threading
+from scanfuse import files
+from scanfuse.cli.interrupt import interruptible
+with interruptible(), files.atomically("result.txt") as partial:
+    partial.write_text("half")
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # native code that runs for minutes
+"""
+    assert run("-c", script, cwd=tmp_path, check=False, timeout=120).returncode == 130
+    assert list(tmp_path.iterdir()) == []

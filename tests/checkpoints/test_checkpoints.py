@@ -87,12 +87,23 @@ def test_missing_weights_are_listed(missing):
         sf.load(state)
 
 
-def test_a_published_model_without_its_last_block_is_refused():
-    state = sf.models.MambaSR().state_dict()
-    with pytest.raises(ValueError, match=r"(?s)Missing key.*layers\.1\.residual_group\.blocks\.5"):
-        sf.load(
-            {k: v for k, v in state.items() if not k.startswith("layers.1.residual_group.blocks.5")}
-        )
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [
+        ("mambasr", "layers.1.residual_group.blocks.5"),
+        ("mambasr", "encoder.body.15"),
+        ("c2ssm", "refine.3"),
+        ("c2ssm", "latent.3"),
+    ],
+)
+def test_a_published_model_without_a_last_block_is_refused(name, block):
+    state = sf.models.MODELS[name]().state_dict()
+    with pytest.raises(ValueError, match="Missing key"):
+        sf.load({k: v for k, v in state.items() if not k.startswith(block)})
+
+
+def test_a_shorter_c2ssm_is_not_taken_for_a_damaged_one():
+    assert len(sf.load(sf.models.C2SSM(refine_depth=3).state_dict()).refine) == 3
 
 
 def test_weights_for_another_clustering_are_refused():

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from scanfuse.models.c2ssm import RELEASED_DEPTH, RELEASED_LEVELS
+
 State = Mapping[str, Tensor]
 
 
@@ -58,6 +60,10 @@ def _c2ssm(state: State) -> dict[str, Any]:
         "refine_depth": _count(state, "refine.#."),
         "expansion": _ratio({shape[0]: shape[1] for shape in hidden}, 2.66),
     }
+    if config["widths"] + config["depths"] == RELEASED_LEVELS and "shortened" not in state:
+        config |= {
+            name: max(config[name], RELEASED_DEPTH) for name in ("latent_depth", "refine_depth")
+        }
     if any(name.endswith(".sim_alpha") for name in state):
         keys = [state[f"decoder_level{i}.0.SSSM.f.weight"].shape for i in levels]
         sampled = any(name.endswith(".anchor_positions") for name in state)

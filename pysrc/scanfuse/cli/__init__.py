@@ -5,6 +5,7 @@ import sys
 import typer
 
 from scanfuse.cli import measures, pictures
+from scanfuse.cli.interrupt import interruptible
 from scanfuse.tools import processes
 from scanfuse.tools.enhance import FILE_ERRORS
 
@@ -27,7 +28,8 @@ app.command("eval")(pictures.evaluate)
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="scanfuse")
+        with interruptible():
+            app(arguments, prog_name="scanfuse")
     except (*FILE_ERRORS, TypeError) as error:
         who = "" if processes.is_first() else " (in another process)"
         sys.exit(f"scanfuse{who}: {error}")

@@ -20,6 +20,7 @@ from scanfuse.reference.norm import RMS_EPS
 MULTIPLE = 8
 # What leaves no trace in the parameters' shapes: three folds, the centroid grid, and 1 if soft.
 RELEASED_CLUSTERING = [4, 2, 1, 2, 2, 0]
+RELEASED_LEVELS, RELEASED_DEPTH = [32, 64, 128, 2, 4, 4], 4  # widths and depths; latent and refine
 
 
 def _norm(dim: int) -> Any:
@@ -153,6 +154,11 @@ class C2SSM(nn.Module):
         self._clustering = [*folds, *centroids, int(assignment == "soft")]
         if mixer == "cluster" and self._clustering != RELEASED_CLUSTERING:
             self.register_buffer("clustering", torch.tensor(self._clustering, device="cpu"))
+        if [*widths, *depths] == RELEASED_LEVELS and min(
+            latent_depth, refine_depth
+        ) < RELEASED_DEPTH:
+            # Its weights would otherwise look like the released ones with a last block lost.
+            self.register_buffer("shortened", torch.tensor(True, device="cpu"))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         stored = state.get(f"{prefix}clustering")

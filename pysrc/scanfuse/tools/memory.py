@@ -56,8 +56,8 @@ def spell(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def estimate(model: Model, size: Size, output: Size, training: bool = False) -> int:
-    """Bytes per image, from the float32 values that are alive per pixel; fitted to measurements."""
+def estimate(model: Model, size: Size, output: Size, training: bool = False, batch: int = 1) -> int:
+    """Bytes, from the float32 values that are alive per pixel; fitted to measurements."""
     config, pixels, outputs = model.config, size[0] * size[1], output[0] * output[1]
     if isinstance(model, MambaSR):
         block = 4 + 3 * config["expand"] + config["d_state"] * 8 / config["width"]
@@ -75,7 +75,7 @@ def estimate(model: Model, size: Size, output: Size, training: bool = False) -> 
             stages = zip(areas, config["depths"], strict=True)
             values += pixels * sum(area * (8 + 12 * depth) for area, depth in stages)
     device = next(model.parameters()).device
-    needed = 4 * values * (1 if backends.has_kernels(device.type) else 5)
+    needed = 4 * batch * values * (1 if backends.has_kernels(device.type) else 5)
     return int(needed + min(needed / 2, 300 << 20))  # what the allocator keeps of small tensors
 
 

@@ -114,7 +114,7 @@ def train(
         network = model_for(model, config, weights, device)
         crop, enlarging = (settings.crop, settings.crop), isinstance(network, MambaSR)
         queries = (1, settings.queries) if enlarging and settings.queries else crop
-        needed = settings.batch * memory.estimate(network, crop, queries, training=True)
+        needed = memory.estimate(network, crop, queries, training=True, batch=settings.batch)
         memory.require(needed, device, f"a batch of {settings.batch} (see --batch, --accumulate)")
         pairs = find_pairs(data, inputs)
         held_out = find_pairs(validation) if validation else []
