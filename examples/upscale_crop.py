@@ -8,7 +8,7 @@ import scanfuse as sf
 from scanfuse import images
 
 photo = images.read_image(Path(__file__).with_name("seeding_4k.jpg"))
-original = images.bicubic(photo.rgb(), (1080, 1920))[..., 300:580, 330:610]
+original = images.bicubic(photo.rgb(), (1080, 1920))[..., 300:580, 520:800]
 images.write_image(photo.with_pixels(images.bicubic(original, (70, 70))), "out/small.png")
 
 sf.upscale("out/small.png", "out/large.png", scale=4, force=True)
