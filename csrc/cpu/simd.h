@@ -29,7 +29,8 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfBits = std::uint16_t __attribute__((vector_size(2 * kLanes)));
-using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+// Clang lowers an alignment only in a typedef.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 
 constexpr i64 padded(i64 count) { return round_up(count, kLanes); }
 
