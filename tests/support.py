@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,11 @@ def assert_matches(
 def assert_close(value, expected, tolerance=check.OUTPUT_TOLERANCE):
     assert value.shape == expected.shape
     assert check.relative_error(value, expected) <= tolerance
+
+
+def heed_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def run(*arguments, env=None, check=True, **options):

@@ -5,7 +5,7 @@ import pytest
 from scanfuse import cli
 from scanfuse.cli.common import parse_settings
 from tests.pictures import load, pairs, save, scene
-from tests.support import run
+from tests.support import heed_ctrl_c, run
 
 
 @pytest.fixture
@@ -144,5 +144,6 @@ with interruptible(), files.atomically("result.txt") as partial:
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # native code that runs for minutes
 """
-    assert run("-c", script, cwd=tmp_path, check=False, timeout=120).returncode == 130
+    result = run("-c", script, cwd=tmp_path, check=False, timeout=120, preexec_fn=heed_ctrl_c)
+    assert result.returncode == 130
     assert list(tmp_path.iterdir()) == []

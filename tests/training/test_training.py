@@ -12,7 +12,7 @@ from scanfuse.tools.pairs import find_pairs
 from scanfuse.training.recipes import Recipe, recipe_for
 from scanfuse.training.samples import Samples
 from tests.pictures import pairs, save, scene
-from tests.support import ROOT, TINY_C2, TINY_SR, assert_close, run
+from tests.support import ROOT, TINY_C2, TINY_SR, assert_close, heed_ctrl_c, run
 
 CONFIGS = {"mambasr": TINY_SR, "c2ssm": TINY_C2 | {"assignment": "soft", "anchors": "sampled"}}
 EACH = pytest.mark.parametrize("name", CONFIGS)
@@ -102,7 +102,12 @@ def test_a_stopped_run_resumes_to_the_same_bits(name, stop, data, tmp_path):
     options = "--steps=30", "--batch=2", "--save-every=10"
     command = [sys.executable, *_command(name, data, tmp_path / "stopped", *options)]
     with subprocess.Popen(
-        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command,
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=heed_ctrl_c,
     ) as process:
         assert process.stdout.readline().startswith("step 10:")
         process.send_signal(stop)
