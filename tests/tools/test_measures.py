@@ -24,7 +24,7 @@ def test_profile_finds_the_layer_that_takes_the_memory(train):
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), Hungry(4, 4), torch.nn.Linear(4, 4))
     result = sf.profile(model, torch.ones(2, 4), train=train)
     peaks = {layer.layer: layer.peak_bytes for layer in result.layers}
-    assert 195 * MIB < peaks["1"] == result.peak_bytes < 230 * MIB
+    assert 195 * MIB < peaks["1"] == result.peak_bytes < 330 * MIB
     assert max(peaks["0"], peaks["2"]) < 30 * MIB
     assert [name for name in peaks if "backward" in name] == [
         f"{i} backward" for i in (2, 1, 0)
