@@ -27,6 +27,21 @@ def _norm(dim: int) -> Any:
     return group(body=nn.ParameterDict({"weight": torch.ones(dim), "bias": torch.zeros(dim)}))
 
 
+def _with_sides(x: Tensor, height: int, width: int) -> Tensor:
+    """Crops a map, or else repeats its last row and column."""
+    if torch.compiler.is_compiling():
+        # A slice's graph would hold only for some sizes, and inductor mistakes the layout of the
+        # padding's gradient.
+        for axis, side in ((2, height), (3, width)):
+            x = x.index_select(
+                axis, torch.arange(side, device=x.device).clamp(max=x.shape[axis] - 1)
+            )
+        return x
+    if height <= x.shape[2] and width <= x.shape[3]:
+        return x[:, :, :height, :width]
+    return F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2]), mode="replicate")
+
+
 class Block(nn.Module):
     def __init__(
         self, dim: int, expansion: float, mixer: nn.Module | None = None, modulator: bool = False
@@ -176,9 +191,7 @@ class C2SSM(nn.Module):
 
     def _restore(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
-        x, padding = image, (0, -width % MULTIPLE, 0, -height % MULTIPLE)
-        if torch.compiler.is_compiling() or any(padding):
-            x = F.pad(image, padding, mode="replicate")
+        x = _with_sides(image, height + -height % MULTIPLE, width + -width % MULTIPLE)
         x = resample.conv_then_down(x, affine(self.input_proj), affine(self.down.body[1]))
         skips = []
         for encoder, down in (
@@ -198,8 +211,4 @@ class C2SSM(nn.Module):
                 x = block(x)
             x = up(x)
         x = resample.up_then_conv(x, affine(self.up.body[0]), affine(self.output_proj))
-        if not torch.compiler.is_compiling():
-            return image + x[:, :, :height, :width]
-        # A slice's graph would hold only for sides that are multiples of 8, or only for others.
-        rows, columns = (torch.arange(side, device=x.device) for side in (height, width))
-        return image + x.index_select(2, rows).index_select(3, columns)
+        return image + _with_sides(x, height, width)
