@@ -227,6 +227,7 @@ def _spread_kernel(
     K: tl.constexpr,
     C: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    ADD: tl.constexpr,
 ) -> None:
     b, region, block, tile = _find((C + BLOCK_C - 1) // BLOCK_C, jobs, FOLD)
     pixels, c = (
@@ -238,14 +239,16 @@ def _spread_kernel(
         rows = first + tl.arange(0, 16)
         dense = _dense_scores(scores, indices, pixels, rows, ROWS, K)
         total += product(dense, read_matrix(weights, (b, region), rows, ROWS, c, C))
+    if ADD:
+        total += read_pixels(out, pixels, c, C)
     write_pixels(out, pixels, c, C, total)
 
 
 def cluster_spread(
-    out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int
+    out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int, add: bool
 ) -> None:
     batch, regions, rows, channels = weights.shape
     blocks, block_c = _blocks(out, fold), dot_side(channels, 64)
     programs = batch * regions * blocks * cdiv(channels, block_c)
     sizes = *out.shape[1:3], blocks, fold, rows, rows // scores.shape[1], channels, block_c
-    launch(_spread_kernel, programs, out, weights, _as_map(scores), _as_map(indices), *sizes)
+    launch(_spread_kernel, programs, out, weights, _as_map(scores), _as_map(indices), *sizes, add)

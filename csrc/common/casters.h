@@ -70,14 +70,13 @@ struct type_caster<scanfuse::View> {
   }
 };
 
-using scanfuse::View;
-
-template <>
-struct type_caster<scanfuse::ScanTensors>
-    : scanfuse::StructCaster<scanfuse::ScanTensors, View, View, View, View, View, View, View, View,
-                             View, View, View, View> {};
-
-template <>
-struct type_caster<scanfuse::Walk> : scanfuse::StructCaster<scanfuse::Walk, View, scanfuse::i64> {};
-
 }  // namespace pybind11::detail
+
+// Lets a kernel take a struct, whose fields have these types, from a (named) tuple.
+#define SF_STRUCT(Name, ...) \
+  namespace scanfuse { using Name##Caster = StructCaster<Name, __VA_ARGS__>; } \
+  template <> \
+  struct pybind11::detail::type_caster<scanfuse::Name> : scanfuse::Name##Caster {}
+
+SF_STRUCT(ScanTensors, View, View, View, View, View, View, View, View, View, View, View, View);
+SF_STRUCT(Walk, View, i64);

@@ -3,24 +3,13 @@
 #include "kernels.h"
 #include "runtime.h"
 
-namespace pybind11::detail {
-
-template <>
-struct type_caster<scanfuse::Norm>
-    : scanfuse::StructCaster<scanfuse::Norm, View, View, bool, float> {};
-
-template <>
-struct type_caster<scanfuse::GateWeights>
-    : scanfuse::StructCaster<scanfuse::GateWeights, View, View, View, View, View> {};
-
-template <>
-struct type_caster<scanfuse::WindowWeights>
-    : scanfuse::StructCaster<scanfuse::WindowWeights, View, View, View, View, View> {};
-
-template <>
-struct type_caster<scanfuse::Axis> : scanfuse::StructCaster<scanfuse::Axis, View, View> {};
-
-}  // namespace pybind11::detail
+SF_STRUCT(Term, View, View, View, View, View);
+SF_STRUCT(Norm, View, View, bool, float);
+SF_STRUCT(GateWeights, View, View, View, View, View);
+SF_STRUCT(WindowWeights, View, View, View, View, View);
+SF_STRUCT(ModulatorWeights, View, View, View);
+SF_STRUCT(Gates, View, View, View);
+SF_STRUCT(Axis, View, View);
 
 namespace {
 
@@ -50,22 +39,24 @@ PYBIND11_MODULE(SF_MODULE, module) {
   SF_KERNEL(copy);
   SF_KERNEL(matmul);
   SF_KERNEL(outer_sum);
-  SF_KERNEL(pixel_sum);
   SF_KERNEL(pointwise);
+  SF_KERNEL(pointwise_backward);
+  SF_KERNEL(box_means);
+  SF_KERNEL(box_means_backward);
   SF_KERNEL(conv3x3);
   SF_KERNEL(conv3x3_backward);
   SF_KERNEL(channel_norm);
   SF_KERNEL(channel_norm_backward);
   SF_KERNEL(norm_gate);
+  SF_KERNEL(norm_gate_backward);
   SF_KERNEL(window_forward);
   SF_KERNEL(window_backward);
-  SF_KERNEL(modulator_pools);
-  SF_KERNEL(modulator_pools_backward);
-  SF_KERNEL(soft_scores);
-  SF_KERNEL(soft_scores_backward);
+  SF_KERNEL(modulator_gates);
+  SF_KERNEL(modulator_gates_backward);
   SF_KERNEL(cluster_match);
   SF_KERNEL(cluster_gather);
   SF_KERNEL(cluster_spread);
+  SF_KERNEL(cluster_keys_backward);
   SF_KERNEL(has_fft);
   SF_KERNEL(rfft_rows);
   SF_KERNEL(irfft_rows);

@@ -5,8 +5,8 @@
 // puts pixels on the lanes, so that norms and the best of K need no sums across lanes.
 #include "../common/cluster.h"
 
-#include "gemm.h"
 #include "kernels.h"
+#include "sums.h"
 
 namespace scanfuse {
 namespace {
@@ -220,9 +220,7 @@ void cluster_gather(const View& sums, const View& totals, const View& x, const V
   parallel_for(shares.count / shares.per_region, grain_for(8 * shares.per_region * rows * parts.pitch), [&](i64 begin, i64 end) {
     for (i64 i = begin; i < end; ++i) {
       const Tile first = parts.from(i * shares.per_region * rows);
-      for (i64 step = 1; step < shares.per_region; step *= 2)  // pairwise
-        for (i64 part = 0; part + step < shares.per_region; part += 2 * step)
-          for_vectors(rows, parts.pitch, [&](i64 row, i64 c) { add_to(first[part * rows + row] + c, load(first[(part + step) * rows + row] + c)); });
+      add_up_rows({first.data, rows * parts.pitch}, shares.per_region, rows * parts.pitch);
       write_all(sums[i / (fold * fold)][i % (fold * fold)], first);
       const View total = totals[i / (fold * fold)][i % (fold * fold)];
       for (i64 row = 0; row < rows; ++row) total.as<float>()[row * total.stride[0]] = sum_lanes(load(first[row] + total_column))[0];
@@ -230,8 +228,8 @@ void cluster_gather(const View& sums, const View& totals, const View& x, const V
   });
 }
 
-void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices, i64 fold) {
-  advise_huge_pages(out);
+void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices, i64 fold, bool add) {
+  if (!add) advise_huge_pages(out);
   const Shares shares(out, fold);
   const i64 rows = weights.shape[2], channels = weights.shape[3];
   parallel_for(shares.count, shares.grain((rows + 8) * channels), [&](i64 begin, i64 end) {
@@ -241,11 +239,41 @@ void cluster_spread(const View& out, const View& weights, const View& scores, co
       shares.visit(share, [&](const Block& block) {
         matrix.load_for(block);
         read_scores(dense, block, scores, indices, rows);
-        const Destination result(block.of(out), block.pixels, spare);
-        gemm(result, Left::transposed(dense), matrix, block.pixels.count, rows, channels);
+        const View map = block.of(out);
+        const Destination result(map, block.pixels, spare);
+        gemm(result, Left::transposed(dense), matrix, block.pixels.count, rows, channels, starting_point(result, add ? map : View{}, block.pixels, nullptr));
         result.commit();
       });
   });
+}
+
+void cluster_keys_backward(const View& dx, const View& dweight, const View& dbias, const View& x, const View& weight, const View& bias, const View& factors) {
+  const PixelBlocks blocks(x);
+  const Range channels = all_columns(x), heads = all_columns(factors);
+  const i64 keys = weight.shape[0], depth = keys / heads.count;
+  const PackedMatrix to_keys(transposed(weight)), from_keys(weight);
+  const Scratch shift = read_all(bias), head_of = Scratch::zeros(heads.count, keys);
+  for (i64 head = 0; head < heads.count; ++head) std::fill_n(head_of[head] + head * depth, depth, 1.f);
+  const auto run = [&](Sums& sums, i64 begin, i64 end) {
+    const Scratch spare(blocks.largest, channels.count), by_head(blocks.largest, heads.count), by_key(blocks.largest, keys), key(blocks.largest, keys);
+    Lookahead ahead;
+    blocks.visit(begin, end, [&](i64 b, Range pixels) {
+      const i64 rows = pixels.count;
+      blocks.look_past(ahead, b, pixels, {&x, &dx}, gemm_turns(rows, channels.count, keys));
+      const Tile values = borrow(x[b], pixels, channels, spare);
+      gemm(key, values, to_keys, rows, channels.count, keys, repeated(shift.data), &ahead);
+      read(factors[b], pixels, heads, by_head);
+      gemm(by_key, by_head, head_of, rows, heads.count, keys);
+      for_vectors(rows, keys, [to = Tile(key), by = Tile(by_key)](i64 p, i64 c) { store(to[p] + c, load(to[p] + c) * load(by[p] + c)); });
+      sums[0].add_products(key, values, rows);
+      sums[1].add_rows(key, rows);
+      const Destination result(dx[b], pixels, spare);
+      gemm(result, key, from_keys, rows, keys, channels.count, starting_point(result, dx[b], pixels, nullptr));
+      result.commit();
+    });
+  };
+  const Sums totals = parallel_sums(blocks.count, grain_for(3 * blocks.largest * keys * padded(channels.count)), {{keys, channels.count}, {1, keys}}, run);
+  write_all(dweight, totals[0]), write_all(dbias, totals[1]);
 }
 
 }  // namespace scanfuse

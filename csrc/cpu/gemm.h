@@ -55,9 +55,6 @@ class PackedMatrix {
   Scratch panels_;
 };
 
-// A single row that stands for every row, such as a bias.
-inline Tile repeated(const float* row) { return {const_cast<float*>(row), 0}; }
-
 // The `start` of a product that adds a bias and some rows of a residual, either of which may be
 // absent. `out` is used for their sum.
 inline Tile starting_point(Tile out, const View& residual, Range rows, const float* bias) {

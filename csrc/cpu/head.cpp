@@ -4,9 +4,9 @@
 // is computed once per patch, in a table, and blended per pixel; what it takes from earlier stages
 // is a matrix product per block of pixels. Threads take runs of patches.
 #include "activations.h"
-#include "gemm.h"
 #include "kernels.h"
 #include "norm.h"
+#include "sums.h"
 
 namespace scanfuse {
 namespace {
@@ -158,7 +158,7 @@ void head_moments(const View& moments, const View& features, const Axis& rows, c
   const Pass pass(features, rows, columns, stages);
   const i64 heads = moments.shape[1], depth = moments.shape[3], pitch = stages.back().shape[2] / (2 * heads);
   for (i64 b = 0; b < features.shape[0]; ++b) {
-    std::vector<LongSum> sums;
+    Sums sums;
     for (i64 slot = 0; slot < pass.slots.slots; ++slot) sums.emplace_back(heads * (depth + 2), depth);
     pass.run(b, [&](i64 slot, const Pixels& pixels, Tile values) {
       float factors[kPixels];
@@ -180,7 +180,8 @@ void head_moments(const View& moments, const View& features, const Axis& rows, c
       }
       sums[slot].count(pixels.count);
     });
-    write_all(moments[b], combine(sums));
+    for (std::size_t slot = 1; slot < sums.size(); ++slot) sums[0] += sums[slot].finish();
+    write_all(moments[b], sums[0].finish());
   }
 }
 

@@ -11,13 +11,20 @@ namespace scanfuse {
 void copy(const View& out, const View& x);
 void matmul(const View& out, const View& x, const View& weight, bool add);
 void outer_sum(const View& out, const View& x, const View& y);
-void pixel_sum(const View& out, const View& x);
 
-void pointwise(const View& out, const View& x, const View& other, const View& other_scale,
-               const View& weight, const View& bias, const View& residual, bool relu);
+struct Term {
+  View x, weight, bias;
+  View by_channel, by_pixel;  // a gate on x, if any: (batch, channels) or (batch, pixels)
+};
+void pointwise(const View& out, const std::vector<Term>& terms, const View& residual, bool relu);
+void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>& terms, const View& dy);
+
 void conv3x3(const View& out, const View& x, const View& weight, const View& bias,
-             const View& residual, bool relu);
-void conv3x3_backward(const View& dweight, const View& x, const View& dy);
+             const View& residual, bool relu, bool flipped);
+void conv3x3_backward(const View& dweight, const View& dbias, const View& x, const View& dy);
+
+void box_means(const View& means, const View& x, const View& rows, const View& columns);
+void box_means_backward(const View& dx, const View& dmeans, const View& rows, const View& columns);
 
 struct Norm {
   View weight, bias;  // None for no norm at all
@@ -33,6 +40,7 @@ struct GateWeights {
 };
 void norm_gate(const View& out, const View& y, const View& x, const Norm& norm,
                const GateWeights& weights, const View& residual);
+void norm_gate_backward(const View& dy, const View& dx, const Norm& dnorm, const GateWeights& grads, const View& y, const View& x, const Norm& norm, const GateWeights& weights, const View& dout);
 
 struct WindowWeights {
   View in_weight, in_bias, depthwise, depthwise_bias, out_weight;
@@ -42,16 +50,14 @@ void window_forward(const View& out, const View& x, const Norm& norm, const Wind
 void window_backward(const View& dx, const WindowWeights& grads, const View& x,
                      const WindowWeights& weights, const View& dy);
 
-void modulator_pools(const View& pools, const View& gate, const View& x, const View& weight);
-void modulator_pools_backward(const View& dx, const View& dweight, const View& x,
-                              const View& weight, const View& pools, const View& dpools,
-                              const View& dlogits);
-
-void soft_scores(const View& gates, const View& shares, const View& dots, const View& factors,
-                 const View& shift);
-void soft_scores_backward(const View& ddots, const View& dfactors, const View& dshift,
-                          const View& dots, const View& factors, const View& gates,
-                          const View& shares, const View& dgates, const View& dshares);
+struct ModulatorWeights {
+  View squeeze, excite, spatial;
+};
+struct Gates {
+  View by_channel, by_pixel, pools;
+};
+void modulator_gates(const Gates& gates, const View& x, const ModulatorWeights& weights);
+void modulator_gates_backward(const View& dx, const ModulatorWeights& grads, const View& x, const ModulatorWeights& weights, const Gates& gates, const Gates& dgates);
 
 void cluster_match(const View& scores, const View& indices, const View& norms, const View& x,
                    const View& probes, const View& probe_bias, const View& key_weight,
@@ -59,7 +65,8 @@ void cluster_match(const View& scores, const View& indices, const View& norms, c
 void cluster_gather(const View& sums, const View& totals, const View& x, const View& scores,
                     const View& indices, i64 fold);
 void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices,
-                    i64 fold);
+                    i64 fold, bool add);
+void cluster_keys_backward(const View& dx, const View& dweight, const View& dbias, const View& x, const View& weight, const View& bias, const View& factors);
 
 bool has_fft(i64 height, i64 width);
 void rfft_rows(const View& spectrum, const View& x);

@@ -1,5 +1,5 @@
-// All that the modulator's gates need of a map, in one pass over it: each channel's mean and
-// maximum, and each pixel's. A second pass, with pixels on the lanes, convolves the latter.
+// The modulator's two gates. One pass over the map finds each channel's mean and maximum, and each
+// pixel's. A second pass, with pixels on the lanes, convolves the latter.
 #include <limits>
 
 #include "activations.h"
@@ -83,12 +83,64 @@ void pool_pixels(const Planes& planes, const View& x, See see) {
   });
 }
 
+// The two 1×1 convolutions of the channel gate. Pools are two rows per item.
+class Excitation {
+ public:
+  Excitation(const ModulatorWeights& weights, Tile pools, i64 batch)
+      : batch_(batch), narrow_(weights.squeeze.shape[0]), channels_(weights.squeeze.shape[1]), pools_(pools),
+        squeeze_(read_all(transposed(weights.squeeze))), excite_(read_all(transposed(weights.excite))), hidden_(2 * batch, narrow_), joined_(batch, narrow_) {
+    gemm(hidden_, pools, squeeze_, 2 * batch, channels_, narrow_);
+    for_vectors(batch, narrow_, [&](i64 b, i64 c) { store(joined_[b] + c, relu(load(hidden_[2 * b] + c)) + relu(load(hidden_[2 * b + 1] + c))); });
+  }
+
+  void write_gate(const View& gate) const {
+    const Scratch logits(batch_, channels_);
+    gemm(logits, joined_, excite_, batch_, narrow_, channels_);
+    for_vectors(batch_, channels_, [&](i64 b, i64 c) { store(logits[b] + c, sigmoid(load(logits[b] + c))); });
+    write_all(gate, logits);
+  }
+
+  // Returns the pools' gradient.
+  Scratch backward(const ModulatorWeights& grads, const ModulatorWeights& weights, Tile dlogits) const {
+    const Scratch dweight(narrow_, channels_), djoined(batch_, narrow_), dhidden(2 * batch_, narrow_);
+    gemm(dweight, Left::transposed(joined_), dlogits, narrow_, batch_, channels_);
+    write_all(transposed(grads.excite), dweight);
+    gemm(djoined, dlogits, read_all(weights.excite), batch_, channels_, narrow_);
+    for_vectors(2 * batch_, narrow_, [&](i64 row, i64 c) { store(dhidden[row] + c, where(~(load(hidden_[row] + c) <= 0.f), load(djoined[row / 2] + c))); });
+    gemm(dweight, Left::transposed(dhidden), pools_, narrow_, 2 * batch_, channels_);
+    write_all(grads.squeeze, dweight);
+    Scratch dpools(2 * batch_, channels_);
+    gemm(dpools, dhidden, read_all(weights.squeeze), 2 * batch_, narrow_, channels_);
+    return dpools;
+  }
+
+ private:
+  const i64 batch_, narrow_, channels_;
+  const Tile pools_;
+  const Scratch squeeze_, excite_, hidden_, joined_;
+};
+
+// Some of a gate's gradient, before its sigmoid.
+void read_dlogits(Tile out, const View& gate, const View& dgate, Range rows, Range columns) {
+  const Scratch values(rows.count, columns.count);
+  read(gate, rows, columns, values), read(dgate, rows, columns, out);
+  for_vectors(rows.count, columns.count, [&](i64 row, i64 c) {
+    const Vec value = load(values[row] + c);
+    store(out[row] + c, load(out[row] + c) * value * (1.f - value));
+  });
+}
+
+// A (batch, pixels) gate of an item, as (H, W).
+View as_plane(const View& gate, i64 b, const View& x) {
+  return {gate[b].data, gate.type, 2, {x.shape[1], x.shape[2]}, {x.shape[2] * gate.stride[1], gate.stride[1]}};
+}
+
 }  // namespace
 
-void modulator_pools(const View& pools, const View& gate, const View& x, const View& weight) {
+void modulator_gates(const Gates& gates, const View& x, const ModulatorWeights& weights) {
   const i64 height = x.shape[1], width = x.shape[2], channels = x.shape[3];
   const Planes planes(2, x);
-  const Scratch sums = Scratch::zeros(rows_of(x), channels), maxima(rows_of(x), channels), taps = read_all(weight);
+  const Scratch sums = Scratch::zeros(rows_of(x), channels), maxima(rows_of(x), channels), taps = read_all(weights.spatial);
   std::fill(maxima[0], maxima[rows_of(x)], kLowest);
   pool_pixels(planes, x, [&](i64 row, i64 c, Tile values, i64 count) {
     Vec sum{}, most = load(maxima[row] + c);
@@ -100,27 +152,27 @@ void modulator_pools(const View& pools, const View& gate, const View& x, const V
     const Scratch result(1, width);
     for (i64 row = begin; row < end; ++row) {
       for (i64 p = 0; p < width; p += kLanes) store(result.data + p, sigmoid(planes.convolve<false>(row, 0, p, taps) + planes.convolve<false>(row, 1, p, taps.from(kSide))));
-      write_all(gate[row / height][row % height], result);
+      write(gates.by_pixel[row / height], {0, 1}, {row % height * width, width}, result);
     }
   });
 
-  const Scratch both(2, channels);
-  for (i64 b = 0; b < x.shape[0]; ++b) {
-    for (i64 c = 0; c < channels; c += kLanes) {
-      Vec sum{}, most = splat(kLowest);
-      for (i64 row = b * height; row < (b + 1) * height; ++row) sum += load(sums[row] + c), most = max(most, load(maxima[row] + c));
-      store(both[0] + c, sum / float(height * width)), store(both[1] + c, most);
-    }
-    write_all(pools[b], both);
-  }
+  const Scratch pools(2 * x.shape[0], channels);
+  for_vectors(x.shape[0], channels, [&](i64 b, i64 c) {
+    Vec sum{}, most = splat(kLowest);
+    for (i64 row = b * height; row < (b + 1) * height; ++row) sum += load(sums[row] + c), most = max(most, load(maxima[row] + c));
+    store(pools[2 * b] + c, sum / float(height * width)), store(pools[2 * b + 1] + c, most);
+  });
+  write_all(gates.pools, pools);
+  Excitation(weights, pools, x.shape[0]).write_gate(gates.by_channel);
 }
 
 // As in PyTorch, values that tie for a maximum share its gradient.
-void modulator_pools_backward(const View& dx, const View& dweight, const View& x, const View& weight, const View& pools, const View& dpools, const View& dlogits) {
-  advise_huge_pages(dx);
+void modulator_gates_backward(const View& dx, const ModulatorWeights& grads, const View& x, const ModulatorWeights& weights, const Gates& gates, const Gates& dgates) {
   const i64 height = x.shape[1], width = x.shape[2], channels = x.shape[3];
   const Planes planes(2, x), incoming(1, x);
-  const Scratch taps = read_all(weight), pooled = read_all(pools), dpooled = read_all(dpools), ties = Scratch::zeros(rows_of(x), channels);
+  const Scratch taps = read_all(weights.spatial), pooled = read_all(gates.pools), dlogits(x.shape[0], channels), ties = Scratch::zeros(rows_of(x), channels);
+  read_dlogits(dlogits, gates.by_channel, dgates.by_channel, {0, x.shape[0]}, {0, channels});
+  const Scratch dpooled = Excitation(weights, pooled, x.shape[0]).backward(grads, weights, dlogits);
   pool_pixels(planes, x, [&](i64 row, i64 c, Tile values, i64 count) {
     for (i64 p = 0; p < count; ++p) add_to(ties[row] + c, where(load(values[p]) == load(pooled[row / height * 2 + 1] + c), splat(1.f)));
   });
@@ -129,12 +181,11 @@ void modulator_pools_backward(const View& dx, const View& dweight, const View& x
     for (i64 y = 0; y < height; ++y) count += load(ties[b * height + y] + c);
     store(dpooled[2 * b] + c, load(dpooled[2 * b] + c) / float(height * width)), store(dpooled[2 * b + 1] + c, load(dpooled[2 * b + 1] + c) / count);
   });
-  for (i64 row = 0; row < rows_of(x); ++row) read(dlogits[row / height][row % height], {0, 1}, {0, width}, {incoming.at(row), 0});
+  for (i64 b = 0; b < x.shape[0]; ++b)
+    read_dlogits({incoming.at(b * height), incoming.values.pitch}, as_plane(gates.by_pixel, b, x), as_plane(dgates.by_pixel, b, x), {0, height}, {0, width});
 
-  const Slots slots(rows_of(x), row_grain(x));
-  std::vector<LongSum> dtaps(slots.slots);  // lane by lane
-  slots.run([&](i64 slot, i64 begin, i64 end) {
-    LongSum& sum = dtaps[slot] = LongSum(2 * kSide, kSide * kLanes);
+  const auto run = [&](Sums& sums, i64 begin, i64 end) {
+    LongSum& sum = sums[0];  // the taps' gradient, lane by lane
     const Scratch result(kPixels, channels);
     for_blocks(x, begin, end, [&](i64 row, Range pixels, Tile values) {
       const float *maxima = planes.at(row, 1) + pixels.first, *most = pooled[row / height * 2 + 1];
@@ -154,13 +205,14 @@ void modulator_pools_backward(const View& dx, const View& dweight, const View& x
       for_vectors(pixels.count, channels, [&](i64 p, i64 c) {
         store(result[p] + c, load(own[0] + c) + dmean[p] + where(load(values[p] + c) == load(most + c), load(own[1] + c)) + where(is_largest(p, c), splat(dmax[p])));
       });
-      write(dx[row / height][row % height], pixels, {0, channels}, result);
+      write(dx[row / height][row % height], pixels, {0, channels}, result, Write::add);
     });
-  });
-  const Tile total = combine(dtaps);
+  };
+  const Sums totals = parallel_sums(rows_of(x), row_grain(x), {{2 * kSide, kSide * kLanes}}, run);
+  const Tile total = totals[0];
   for (i64 i = 0; i < 2 * kSide; ++i)
     for (i64 j = 0; j < kSide; ++j) total[i][j] = sum_lanes(load(total[i] + j * kLanes))[0];
-  write_all(dweight, total);
+  write_all(grads.spatial, total);
 }
 
 }  // namespace scanfuse

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "tiles.h"
+#include "sums.h"
 
 namespace scanfuse {
 
@@ -33,15 +33,20 @@ class RowNorm {
   // The same before the weight and bias. Gives each row's factor too.
   void standardise(Tile out, Tile x, i64 rows, float* factors) const;
 
+  // Of standardised rows.
+  void scale_and_shift(Tile out, Tile unit, i64 rows) const;
+  // From the gradient of `apply`'s result, which it overwrites, to that of x, plus any `more`. The
+  // two rows of `dparameters` get the weight's and the bias's.
+  void backward(Tile dx, Tile dy, Tile unit, const float* factors, i64 rows, LongSum& dparameters, Tile more = {}) const;
+
   const i64 channels;
-  const bool centred;
-  const Scratch weight;
 
  private:
   Tile find_factors(Tile out, Tile x, i64 rows, float* factors) const;
 
+  const bool centred_;
   const float eps_;
-  const Scratch bias_;
+  const Scratch weight_, bias_;
   Scratch real_;  // 1 for a channel, 0 for padding
 };
 

@@ -53,6 +53,9 @@ struct Tile {
   Tile from(i64 row, i64 column = 0) const { return {data + row * pitch + column, pitch}; }
 };
 
+// A single row that stands for every row, such as a bias.
+inline Tile repeated(const float* row) { return {const_cast<float*>(row), 0}; }
+
 // An uninitialised tile that owns its memory. Rows are padded to whole vectors.
 class Scratch : public Tile {
  public:
@@ -86,41 +89,31 @@ class Scratch : public Tile {
   std::unique_ptr<float, Free> memory_;
 };
 
-// A sum over very many pixels. Terms go to the tile itself, which is folded into the total now
-// and then, so that rounding errors stay small.
-class LongSum : public Scratch {
- public:
-  LongSum() = default;
-  LongSum(i64 rows, i64 columns) : Scratch(zeros(rows, columns)), total_(zeros(rows, columns)) {}
-
-  void count(i64 terms) {
-    if ((terms_ += terms) >= 2048) total();
-  }
-
-  Scratch& total() {
-    total_ += *this;
-    clear();
-    terms_ = 0;
-    return total_;
-  }
-
- private:
-  Scratch total_;
-  i64 terms_ = 0;
-};
-
-// Adds up the threads' sums, in order.
-inline Tile combine(std::vector<LongSum>& sums) {
-  Scratch& total = sums[0].total();
-  for (std::size_t i = 1; i < sums.size(); ++i) total += sums[i].total();
-  return total;
-}
-
 // Calls body(row, column) for each vector of a rows × columns tile.
 template <class Body>
 SF_INLINE void for_vectors(i64 rows, i64 columns, Body body) {
   for (i64 row = 0; row < rows; ++row)
     for (i64 column = 0; column < columns; column += kLanes) body(row, column);
+}
+
+inline void copy_tile(Tile out, Tile tile, i64 rows, i64 columns) {
+  for_vectors(rows, columns, [=](i64 p, i64 c) { store(out[p] + c, load(tile[p] + c)); });
+}
+
+// Adds the sum of a tile's rows, times a factor, to `total`.
+inline void add_rows(float* total, Tile tile, i64 rows, i64 columns, float factor = 1.f) {
+  for (i64 c = 0; c < columns; c += kLanes) {
+    Vec even{}, odd = rows % 2 ? load(tile[rows - 1] + c) : Vec{};
+    for (i64 p = 1; p < rows; p += 2) even += load(tile[p - 1] + c), odd += load(tile[p] + c);
+    add_to(total + c, (even + odd) * factor);
+  }
+}
+
+// Leaves their sum in the first row. It adds in pairs, which rounds little.
+inline void add_up_rows(Tile tile, i64 rows, i64 columns) {
+  for (i64 step = 1; step < rows; step *= 2)
+    for (i64 row = 0; row + step < rows; row += 2 * step)
+      for (i64 c = 0; c < columns; c += kLanes) add_to(tile[row] + c, load(tile[row + step] + c));
 }
 
 }  // namespace scanfuse

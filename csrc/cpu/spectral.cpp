@@ -6,6 +6,7 @@
 #include "activations.h"
 #include "fft.h"
 #include "kernels.h"
+#include "sums.h"
 
 namespace scanfuse {
 namespace {
@@ -160,13 +161,10 @@ void spectral_mix_backward(const View& dspectrum, const View& dweight, const Vie
   const ColumnFft fft = column_fft(height, width);
   const Scratch backward(mix.outputs, mix.inputs);
   transpose(backward, mix.forward, mix.inputs, mix.outputs);
-  const Slots slots(spectrum.shape[0] * columns, grain_for(3 * height * mix.inputs * mix.outputs));
-  std::vector<LongSum> sums(slots.slots);  // (inputs, outputs), and a row for the bias
-  slots.run([&](i64 slot, i64 begin, i64 end) {
+  const auto run = [&](Sums& sums, i64 begin, i64 end) {
     const Column x(spectrum, fft), g(dout, fft), dx(dspectrum, fft);
     Lookahead ahead;
     const Scratch counted(height, mix.outputs);
-    LongSum& sum = sums[slot] = LongSum(mix.inputs + 1, mix.outputs);
     for (i64 i = begin; i < end; ++i) {
       x.read_from(i);
       g.read_from(i);
@@ -175,21 +173,20 @@ void spectral_mix_backward(const View& dspectrum, const View& dweight, const Vie
       for_vectors(height, mix.outputs, [&](i64 row, i64 c) {
         const Vec passed = load(counted[row] + c) <= 0.f ? Vec{} : load(g[row] + c);
         store(g[row] + c, passed), store(counted[row] + c, passed * times);
-        add_to(sum[mix.inputs] + c, passed * times);
       });
-      gemm(sum, Left::transposed(x), counted, mix.inputs, height, mix.outputs, sum);
-      sum.count(height);
+      sums[0].add_products(x, counted, height);
+      if (dbias) sums[1].add_rows(counted, height);
       gemm(dx, g, backward, height, mix.outputs, mix.inputs);
       dx.write_to(i, width);
     }
-  });
-  const Tile total = combine(sums);
+  };
+  const Sums totals = parallel_sums(spectrum.shape[0] * columns, grain_for(3 * height * mix.inputs * mix.outputs), {{mix.inputs, mix.outputs}, {1, mix.outputs}}, run);
   const Scratch alternating(weight.shape[1], mix.outputs);
   for (i64 i = 0; i < weight.shape[1]; ++i)
-    std::copy_n(total[place_of(i, mix.inputs)], mix.outputs, alternating[i]);
+    std::copy_n(totals[0][place_of(i, mix.inputs)], mix.outputs, alternating[i]);
   for (int part = 0; part < 2; ++part) {
     write_all(transposed(of_part(dweight, 0, part)), alternating.from(0, part * mix.outputs / 2));
-    if (dbias) write_all(of_part(dbias, 0, part), total.from(mix.inputs, part * mix.outputs / 2));
+    if (dbias) write_all(of_part(dbias, 0, part), totals[1].from(0, part * mix.outputs / 2));
   }
 }
 

@@ -248,7 +248,10 @@ View transposed(View matrix) {
 
 void PixelBlocks::look_past(Lookahead& ahead, i64 b, Range done, std::initializer_list<const View*> maps, i64 turns) const {
   ahead.clear();
-  for (const View* map : maps) ahead.add((*map)[b], block(done.end(), kPixels, pixels));
+  if (done.end() == pixels) return;
+  const View* last = nullptr;
+  for (const View* map : maps)
+    if (!last || !is_same(*last, *map)) ahead.add((*(last = map))[b], block(done.end(), kPixels, pixels));
   ahead.spread_over(turns);
 }
 

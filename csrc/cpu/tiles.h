@@ -62,6 +62,10 @@ inline void write_all(const View& matrix, Tile tile) {
   if (matrix) write(matrix, all_rows(matrix), all_columns(matrix), tile);
 }
 
+inline bool is_same(const View& a, const View& b) {
+  return a.data == b.data && a.type == b.type && std::equal(a.shape, a.shape + a.rank, b.shape) && std::equal(a.stride, a.stride + a.rank, b.stride);
+}
+
 // Fixes, or cuts down, any one axis of a view.
 View select(const View& view, int axis, i64 index);
 View narrow(View view, int axis, Range range);
@@ -78,10 +82,11 @@ constexpr i64 kPixels = 96;  // per block; a multiple of each height of the micr
 
 // A (batch, H, W, channels) tensor as blocks of pixels.
 struct PixelBlocks {
-  i64 pixels, per_item, count;
+  i64 pixels, largest, per_item, count;
 
   explicit PixelBlocks(const View& maps)
       : pixels(row_count(maps[0])),
+        largest(std::min(pixels, kPixels)),
         per_item(ceil_div(pixels, kPixels)),
         count(per_item * maps.shape[0]) {}
 

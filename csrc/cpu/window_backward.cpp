@@ -2,6 +2,7 @@
 //
 // As a row of the wide tensor is recomputed, the row above it gets the gradient of its
 // convolution, in a second ring, and the row above that gets its own gradient.
+#include "sums.h"
 #include "window.h"
 
 namespace scanfuse {
@@ -26,14 +27,13 @@ struct Transposes {
 class Backward {
  public:
   Backward(const Expansion& e, const Transposes& transposes, const Strips& strips, i64 outputs,
-           LongSum& dexpansion, LongSum& dout)
+Sums& sums)
       : e(e),
         transposes(transposes),
         height(strips.height),
         width(strips.width),
         outputs{0, outputs},
-        dexpansion(dexpansion),
-        dout(dout),
+        dvectors(sums[0]), dmatrix(sums[1]), dout(sums[2]),
         wide(strips.widest() + 4, e.wide),
         dconv(strips.widest() + 2, e.wide),
         input(strips.widest() + 4, e.inputs),
@@ -89,11 +89,7 @@ class Backward {
         }
       }
     }
-    if (e.gated && own) {
-      gemm(dout, Left::transposed(rows.from(1 - skipped)), hidden.from(1 - skipped), outputs.count,
-           count - 2, e.hidden, dout);
-      dout.count(count - 2);
-    }
+    if (e.gated && own) dout.add_products(rows.from(1 - skipped), hidden.from(1 - skipped), count - 2);
   }
 
   void through_convolutions(const View& dx, const View& x, i64 y, Range columns) {
@@ -109,13 +105,12 @@ class Backward {
     SF_UNROLL for (int i = 0; i < 9; ++i) dtaps[8 - i] += value * load(around[i / 3] + (p + i % 3) * kPanel);
         dbias += load(around[1] + (p + 1) * kPanel);
       }
-      SF_UNROLL for (int i = 0; i < 9; ++i) add_to(dexpansion[i] + c, dtaps[i]);
-      add_to(dexpansion[Expansion::kDepthwiseBias] + c, dbias);
-      add_to(dexpansion[Expansion::kInBias] + c, din_bias);
+      SF_UNROLL for (int i = 0; i < 9; ++i) add_to(dvectors[i] + c, dtaps[i]);
+      add_to(dvectors[Expansion::kDepthwiseBias] + c, dbias);
+      add_to(dvectors[Expansion::kInBias] + c, din_bias);
     }
-    const Tile dmatrix = dexpansion.from(Expansion::kRows);
-    gemm(dmatrix, Left::transposed(borrow(x, columns, {0, e.inputs}, input)), dwide, e.inputs, count, e.wide, dmatrix);
-    dexpansion.count(count);
+    dvectors.count(count);
+    dmatrix.add_products(borrow(x, columns, {0, e.inputs}, input), dwide, count);
     const Destination row(dx, columns, input);
     gemm(row, dwide, transposes.to_input, count, e.wide, e.inputs);
     row.commit();
@@ -125,7 +120,7 @@ class Backward {
   const Transposes& transposes;
   const i64 height, width;
   const Range outputs;
-  LongSum &dexpansion, &dout;  // the first has Expansion's vectors, then its matrix
+  LongSum &dvectors, &dmatrix, &dout;  // the first two are like those of Expansion
   const Ring wide, dconv;
   const Scratch input, incoming, hidden, gates, dwide;
 };
@@ -138,18 +133,16 @@ void window_backward(const View& dx, const WindowWeights& grads, const View& x, 
   const Transposes transposes(weights, e);
   const Strips strips(x, 64);
   const i64 outputs = all_columns(dy).count;
-  const Slots slots(strips.count, std::max<i64>(6, grain_for(3 * strips.widest() * e.wide * (e.inputs + 16))));
-  std::vector<LongSum> dexpansions(slots.slots), douts(slots.slots);
-  slots.run([&](i64 slot, i64 begin, i64 end) {
-    dexpansions[slot] = LongSum(Expansion::kRows + e.inputs, e.wide);
-    douts[slot] = LongSum(e.gated ? outputs : 0, e.hidden);
-    Backward worker(e, transposes, strips, outputs, dexpansions[slot], douts[slot]);
+  const i64 grain = std::max<i64>(6, grain_for(3 * strips.widest() * e.wide * (e.inputs + 16)));
+  const auto run = [&](Sums& sums, i64 begin, i64 end) {
+    Backward worker(e, transposes, strips, outputs, sums);
     strips.visit(begin, end, [&](i64 b, Range rows, Range columns) { worker.run(dx[b], x[b], dy[b], rows, columns); });
-  });
-  write_all(grads.out_weight, combine(douts));
-  const Tile total = combine(dexpansions);
+  };
+  const Sums totals = parallel_sums(strips.count, grain, {{Expansion::kRows, e.wide}, {e.inputs, e.wide}, {e.gated ? outputs : 0, e.hidden}}, run);
+  write_all(grads.out_weight, totals[2]);
+  const Tile total = totals[0];
   e.for_groups([&](Range channels, i64 column) {
-    write(transposed(grads.in_weight), {0, e.inputs}, channels, total.from(Expansion::kRows, column));
+    write(transposed(grads.in_weight), {0, e.inputs}, channels, totals[1].from(0, column));
     write(transposed(grads.depthwise), {0, 9}, channels, total.from(0, column));
     if (grads.depthwise_bias) write(grads.depthwise_bias, {0, 1}, channels, total.from(Expansion::kDepthwiseBias, column));
     if (grads.in_bias) write(grads.in_bias, {0, 1}, channels, total.from(Expansion::kInBias, column));

@@ -83,9 +83,10 @@ class Transformed {
   i64 stride() const { return planes_.pitch; }
   Tile staged_row(int i) const { return staged_.from(i * kRow); }
 
-  // From the Side × Side pixels around each patch, with zeros beyond the map.
-  template <int Side, Vecs<6> (*Transform)(const Vecs<Side>&)>
-  void fill(const Patches& patches, const View& maps, Range batch) const {
+  // From the Side × Side pixels around each patch, with zeros beyond the map. It shows each run
+  // of them to see(pixels, how many).
+  template <int Side, Vecs<6> (*Transform)(const Vecs<Side>&), class See = void (*)(Tile, i64)>
+  void fill(const Patches& patches, const View& maps, Range batch, See see = [](Tile, i64) {}) const {
     constexpr i64 kMargin = (Side - 4) / 2;
     const Range channels = all_columns(maps);
     patches.for_runs(batch, [&](i64 item, i64 top, Range columns, i64 done) {
@@ -104,6 +105,7 @@ class Transformed {
         std::fill(rows[i][on_map ? skipped + inside.count : 0], rows[i][wanted], 0.f);
         if (on_map) read(maps[item][y], inside, channels, rows[i].from(skipped));
       }
+      for (const Tile row : rows) see(row, wanted);
       for_vectors(columns.count / 4, channels.count, [&, first = plane(0), step = stride()](i64 patch, i64 c) {
         float* const to = first[done + patch] + c;
         transform_square<Side, 6, Transform>([&](int i, int j) { return load(rows[i][4 * patch + j] + c); },

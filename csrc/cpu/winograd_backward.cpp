@@ -1,12 +1,15 @@
-// The gradient of the 3×3 convolution's weight, summed over the patches while it is still
-// transformed. See winograd.h.
+// The gradients of the 3×3 convolution's weight and bias. A batch of patches is summed while it is
+// still transformed. See winograd.h.
 #include "kernels.h"
+#include "sums.h"
 #include "winograd.h"
 
 namespace scanfuse {
 namespace {
 
 using namespace winograd;
+
+constexpr i64 kInputs = 24;  // at once
 
 // The transposes of the forward pass's transforms of the output and of the weight.
 
@@ -24,36 +27,39 @@ SF_INLINE Vecs<3> gather_weight(const Vecs<6>& m) {
 
 }  // namespace
 
-void conv3x3_backward(const View& dweight, const View& x, const View& dy) {
+void conv3x3_backward(const View& dweight, const View& dbias, const View& x, const View& dy) {
   const Patches patches(x);
   const i64 inputs = x.shape[3], outputs = dy.shape[3];
-  const Slots slots(patches.count, std::max(kBatch, grain_for(36 * inputs * padded(outputs))));
-  std::vector<LongSum> sums(slots.slots);
-  slots.run([&](i64 slot, i64 begin, i64 end) {
+  const auto run = [&](Sums& sums, i64 begin, i64 end) {
     const Transformed left(inputs), right(outputs);
-    LongSum& sum = sums[slot] = LongSum(36 * inputs, outputs);
+    const Scratch products(36 * kInputs, kPanel);
+    const Tile taps = sums[0];
     Lookahead ahead;
     for (i64 first = begin; first < end; first += kBatch) {
       const Range batch = block(first, kBatch, end), next = block(batch.end(), kBatch, end);
-      left.fill<6, transform_input>(patches, x, batch),
-          right.fill<4, spread_output>(patches, dy, batch);
+      left.fill<6, transform_input>(patches, x, batch);
+      right.fill<4, spread_output>(patches, dy, batch, [&](Tile row, i64 count) { if (dbias) sums[1].add_rows(row, count); });
       ahead.clear();
       patches.want(ahead, x, next, 1), patches.want(ahead, dy, next);
       ahead.spread_over(36 * gemm_turns(inputs, batch.count, outputs));
-      for (int i = 0; i < 36; ++i)
-        gemm(sum.from(i * inputs), Left::transposed(left.plane(i)), right.plane(i), inputs,
-             batch.count, outputs, sum.from(i * inputs), &ahead);
-      sum.count(batch.count);
+      for (i64 panel = 0; panel < outputs; panel += kPanel)
+        for (i64 top = 0; top < inputs; top += kInputs) {
+          const i64 rows = std::min(kInputs, inputs - top), columns = std::min(kPanel, outputs - panel);
+          for (int i = 0; i < 36; ++i)
+            gemm({products[i], 36 * kPanel}, Left::transposed(left.plane(i).from(0, top)), right.plane(i).from(0, panel), rows, batch.count, columns, {}, &ahead);
+          for_vectors(rows, columns, [=, from = products.data](i64 k, i64 c) {
+            transform_square<6, 3, gather_weight>(
+                [&](int i, int j) { return load(from + (36 * k + 6 * i + j) * kPanel + c); },
+                [&](int i, int j, Vec v) { add_to(taps[9 * (top + k) + 3 * i + j] + panel + c, v); });
+          });
+        }
+      sums[0].count(batch.count);
     }
-  });
-  const Tile total = combine(sums);
-  const Scratch taps(9 * inputs, outputs);
-  for_vectors(inputs, outputs, [&](i64 k, i64 c) {
-    transform_square<6, 3, gather_weight>(
-        [&](int i, int j) { return load(total[(6 * i + j) * inputs + k] + c); },
-        [&](int i, int j, Vec v) { store(taps[9 * k + 3 * i + j] + c, v); });
-  });
-  write_all(transposed(dweight), taps);
+  };
+  const i64 grain = std::max<i64>(4, grain_for(36 * (inputs + 8) * padded(outputs)));
+  const Sums totals = parallel_sums(patches.count, grain, {{9 * inputs, outputs}, {1, outputs}}, run);
+  const View by_tap{dweight.data, dweight.type, 3, {inputs, 9, outputs}, {dweight.stride[1], dweight.stride[2], dweight.stride[0]}};
+  write_all(by_tap, totals[0]), write_all(dbias, totals[1]);
 }
 
 }  // namespace scanfuse

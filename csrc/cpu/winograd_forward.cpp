@@ -24,39 +24,42 @@ SF_INLINE Vecs<4> transform_output(const Vecs<6>& m) {
           m[5] + a2 * a * odd_a + b2 * b * odd_b};
 }
 
-// One (36·inputs, outputs) matrix from a weight of (outputs, inputs, 3, 3).
-PackedMatrix transform_weights(const View& weight) {
+// One (36·inputs, outputs) matrix from a weight of (outputs, inputs, 9).
+PackedMatrix transform_weights(const View& weight, bool flipped) {
   const i64 outputs = weight.shape[0], inputs = weight.shape[1];
+  // The taps are read as a map, in the order in which they lie.
+  const bool by_tap = weight.stride[1] < weight.stride[2] && weight.stride[0] > weight.stride[1];
+  const int outer = by_tap ? 2 : 1, inner = 3 - outer;
+  const View map{weight.data, weight.type, 3, {weight.shape[outer], weight.shape[inner], outputs}, {weight.stride[outer], weight.stride[inner], weight.stride[0]}};
+  const i64 input_step = by_tap ? 1 : 9, tap_step = by_tap ? inputs : 1;
   PackedMatrix packed(36 * inputs, outputs);
-  parallel_for(ceil_div(outputs, kLanes), grain_for(200 * kLanes * inputs),
-               [&](i64 begin, i64 end) {
-                 const Scratch taps(9 * inputs, kLanes);
-                 for (i64 c = begin * kLanes; c < end * kLanes; c += kLanes) {
-                   const View by_output{
-                       weight.data, weight.type, 2, {9 * inputs, outputs}, {1, weight.stride[0]}};
-                   read(by_output, all_rows(by_output), block(c, kLanes, outputs), taps);
-                   const Tile out = packed.at(0, c);
-                   for (i64 k = 0; k < inputs; ++k)
-                     transform_square<3, 6, transform_weight>(
-                         [&](int i, int j) { return load(taps[9 * k + 3 * i + j]); },
-                         [&](int i, int j, Vec v) { store(out[(6 * i + j) * inputs + k], v); });
-                 }
-               });
+  const auto run = [&](i64 begin, i64 end) {
+    const Scratch taps(9 * inputs, kLanes);
+    const Tile from{taps[flipped ? 8 * tap_step : 0], (flipped ? -tap_step : tap_step) * kLanes};
+    for (i64 c = begin * kLanes; c < end * kLanes; c += kLanes) {
+      read(map, all_rows(map), block(c, kLanes, outputs), taps);
+      const Tile out = packed.at(0, c);
+      for (i64 k = 0; k < inputs; ++k)
+        transform_square<3, 6, transform_weight>(
+            [&](int i, int j) { return load(from[3 * i + j] + k * input_step * kLanes); },
+            [&](int i, int j, Vec v) { store(out[(6 * i + j) * inputs + k], v); });
+    }
+  };
+  parallel_for(ceil_div(outputs, kLanes), grain_for(200 * kLanes * inputs), run);
   return packed;
 }
 
 }  // namespace
 
 void conv3x3(const View& out, const View& x, const View& weight, const View& bias,
-             const View& residual, bool with_relu) {
+             const View& residual, bool with_relu, bool flipped) {
   advise_huge_pages(out);
   const Patches patches(x);
   const Range inputs = all_columns(x), outputs = all_columns(out);
-  const PackedMatrix weights = transform_weights(weight);
+  const PackedMatrix weights = transform_weights(weight, flipped);
   const Scratch shift = bias ? read_all(bias) : Scratch::zeros(1, outputs.count);
 
-  parallel_for(
-      patches.count, grain_for(36 * inputs.count * padded(outputs.count)), [&](i64 begin, i64 end) {
+  const auto run = [&](i64 begin, i64 end) {
         const Transformed work(std::max(inputs.count, outputs.count));
         Lookahead ahead;
         for (i64 first = begin; first < end; first += kBatch) {
@@ -97,7 +100,8 @@ void conv3x3(const View& out, const View& x, const View& weight, const View& bia
             }
           });
         }
-      });
+      };
+  parallel_for(patches.count, grain_for(36 * (inputs.count + 8) * padded(outputs.count)), run);
 }
 
 }  // namespace scanfuse

@@ -1,20 +1,8 @@
 #include "../common/casters.h"
 #include "kernels.h"
 
-namespace pybind11::detail {
-
-using scanfuse::i64;
-
-template <>
-struct type_caster<scanfuse::ScanJobs>
-    : scanfuse::StructCaster<scanfuse::ScanJobs, scanfuse::ScanTensors, scanfuse::Walk, bool, bool,
-                             i64, i64, i64, i64, i64, i64> {};
-
-template <>
-struct type_caster<scanfuse::ScanResults>
-    : scanfuse::StructCaster<scanfuse::ScanResults, View, View, View, View, View, View> {};
-
-}  // namespace pybind11::detail
+SF_STRUCT(ScanJobs, ScanTensors, Walk, bool, bool, i64, i64, i64, i64, i64, i64);
+SF_STRUCT(ScanResults, View, View, View, View, View, View);
 
 PYBIND11_MODULE(_cuda, module) {
   using namespace scanfuse;

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 4) gather_kernel(SF_PARAMETER View p
   sum.write(&element(parts, place.b, place.index, place.job), rows, x.shape[3]);
 }
 
-__global__ void __launch_bounds__(kThreads, 4) spread_kernel(SF_PARAMETER View out, SF_PARAMETER View weights, SF_PARAMETER View scores, SF_PARAMETER View indices, i64 fold) {
+__global__ void __launch_bounds__(kThreads, 4) spread_kernel(SF_PARAMETER View out, SF_PARAMETER View weights, SF_PARAMETER View scores, SF_PARAMETER View indices, i64 fold, bool add) {
   __shared__ Product product;
   const int rows = int(weights.shape[2]), channels = int(weights.shape[3]);
   const Place place(out, fold, ceil_div(largest_region(out, fold), kThreads), ceil_div(channels, kWidth));
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 4) spread_kernel(SF_PARAMETER View o
     product.read_right<kWidth>(weights, offset_of(weights, place.b, place.index, first, column), weights.stride[2], weights.stride[3], depth, channels - column);
     product.accumulate(sums, depth);
   }
-  product.write(out, pixel, column, sums, false, [](float sum, float) { return sum; });
+  product.write(out, pixel, column, sums, add, [=](float sum, float before) { return add ? sum + before : sum; });
 }
 
 }  // namespace
@@ -142,9 +142,9 @@ void cluster_gather_parts(Stream stream, const View& parts, const View& x, const
   launch(stream, gather_kernel, {blocks, kThreads}, parts, x, scores, indices, fold);
 }
 
-void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores, const View& indices, i64 fold) {
+void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores, const View& indices, i64 fold, bool add) {
   const i64 blocks = out.shape[0] * fold * fold * ceil_div(largest_region(out, fold), kThreads) * ceil_div(out.shape[3], kWidth);
-  launch(stream, spread_kernel, {blocks, kThreads}, out, weights, scores, indices, fold);
+  launch(stream, spread_kernel, {blocks, kThreads}, out, weights, scores, indices, fold, add);
 }
 
 }  // namespace scanfuse

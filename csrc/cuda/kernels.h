@@ -42,7 +42,7 @@ void cluster_match(Stream stream, const View& scores, const View& indices, const
 void cluster_gather_parts(Stream stream, const View& parts, const View& x, const View& scores,
                           const View& indices, i64 fold);
 void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores,
-                    const View& indices, i64 fold);
+                    const View& indices, i64 fold, bool add);
 
 void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight,
                       const View& bias, int finish);

@@ -1,10 +1,15 @@
 """What must hold for each op in scanfuse.tools.calls.CALLS, on each back end."""
 
+import contextlib
+import functools
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
+from scanfuse import use_backend
+from scanfuse.ops import cluster
 from scanfuse.tools import check
 from scanfuse.tools.calls import CALLS
 from tests.support import assert_matches, changed, is_emulated, needs
@@ -22,12 +27,29 @@ def test_thin_maps(variant, op, shape):
     assert_matches(variant, needs(variant, CALLS[op](shape)))
 
 
+@contextlib.contextmanager
+def same_near_ties(variant, call):
+    """Gives the reference the kernels' assignment, once each choice is within rounding of its own."""
+    with mock.patch.object(cluster, "cluster_diffuse", lambda _, assignment: assignment):
+        found = changed(call, lambda t: t.to(variant.device)).run()[1]
+        imposed = functools.partial(cluster.reference.cluster_aggregate, chosen=found.indices.cpu())
+        same = mock.patch.object(cluster.reference, "cluster_aggregate", imposed)
+        with use_backend("reference"):
+            best = changed(call, torch.Tensor.double).run()[1].scores
+            with same:
+                assert (best - changed(call, torch.Tensor.double).run()[1].scores).max() < 1e-6
+    with same:
+        yield
+
+
 @pytest.mark.large
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("shape", [(3, 64, 37, 70), (1, 134, 9, 131)], ids=str)
 def test_many_blocks_and_threads(variant, op, shape):
     kinked = op in ("fft_conv_block", "fourier_unit")  # some of so many ReLUs are at zero
-    assert_matches(variant, needs(variant, CALLS[op](shape)), gradients=3e-3 if kinked else 1e-4)
+    call = needs(variant, CALLS[op](shape))
+    with same_near_ties(variant, call) if op == "clusters, hard" else contextlib.nullcontext():
+        assert_matches(variant, call, gradients=3e-3 if kinked else 1e-4)
 
 
 def test_empty_batch(variant, op):

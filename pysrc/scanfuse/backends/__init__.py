@@ -67,7 +67,7 @@ BACKENDS = {
             "cpu",
             "scanfuse.backends.cpu",
             "cpu",
-            CORE | GPU_SHELL | {"pointwise", "conv3x3", "modulator", "soft_scores", "head"},
+            CORE | GPU_SHELL | {"pointwise", "conv3x3", "modulator", "norm_gate_backward", "head"},
             None if cpu.BUILT else "scanfuse was installed without a C++ compiler",
         ),
         Backend(

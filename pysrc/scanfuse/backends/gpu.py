@@ -3,6 +3,8 @@ is made in parts by a kernel, and torch adds those up, so that it repeats bit fo
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse.backends.gpu_scan import GpuScan, cdiv
@@ -24,6 +26,13 @@ def _add_up(parts: Tensor, axis: int, matrix: Tensor, last_column: Tensor | None
         last_column.copy_(total[..., -1])
 
 
+def _shares(spans: Tensor, size: int) -> Tensor:
+    """(fold, K, size): each position's weight in each span's mean."""
+    start, end = spans.split(1, 2)
+    position = torch.arange(size, device=spans.device)
+    return ((position >= start) & (position < end)).float() / (end - start).clamp(min=1)
+
+
 class GpuKernels(GpuScan):
     def __getattr__(self, kernel: str) -> Any:
         return getattr(self.launchers, kernel)
@@ -36,6 +45,35 @@ class GpuKernels(GpuScan):
 
     def outer_sum(self, out: Tensor, x: Tensor, y: Tensor) -> None:
         out.copy_(_rows(x).T @ _rows(y))
+
+    def box_means(self, means: Tensor, x: Tensor, rows: Tensor, columns: Tensor) -> None:
+        strips = _shares(rows, x.shape[1]).flatten(0, 1)[None] @ x.flatten(2).float()
+        strips = strips.view(x.shape[0], *rows.shape[:2], *x.shape[2:])
+        boxes = torch.einsum("bikxc,jkx->bijkc", strips, _shares(columns, x.shape[2]))
+        means.copy_(boxes.flatten(1, 2))
+
+    def box_means_backward(self, dx: Tensor, dmeans: Tensor, rows: Tensor, columns: Tensor) -> None:
+        boxes = dmeans.unflatten(1, (rows.shape[0], -1))
+        strips = torch.einsum("bijkc,jkx->bikxc", boxes, _shares(columns, dx.shape[2]))
+        shares = _shares(rows, dx.shape[1]).flatten(0, 1).T.expand(dx.shape[0], -1, -1)
+        dx.flatten(2).baddbmm_(shares, strips.flatten(3).flatten(1, 2))
+
+    def cluster_keys_backward(
+        self,
+        dx: Tensor,
+        dweight: Tensor,
+        dbias: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Any,
+        factors: Tensor,
+    ) -> None:
+        x = x.float()
+        dkeys = F.linear(x, weight.float(), None if bias is None else bias.float())
+        dkeys.unflatten(3, (factors.shape[3], -1)).mul_(factors[..., None])
+        self.matmul(dx, dkeys, weight, True)
+        self.outer_sum(dweight, dkeys, x)
+        dbias.copy_(_rows(dkeys).sum(0))
 
     def cluster_gather(
         self, sums: Tensor, totals: Tensor, x: Tensor, scores: Tensor, indices: Any, fold: int

@@ -37,6 +37,28 @@ class Walk(NamedTuple):
     width: int = 0  # without `order`: the map's width for the built-in four, or 0 for a sequence
 
 
+class Term(NamedTuple):
+    """A 1×1 convolution of a map, after at most one gate; or the gradients of its parts."""
+
+    x: Tensor
+    weight: Tensor  # (outputs, inputs), with or without (1, 1); or (batch, outputs, inputs)
+    bias: Tensor | None = None
+    by_channel: Tensor | None = None  # (batch, inputs)
+    by_pixel: Tensor | None = None  # (batch, H·W)
+
+
+class ModulatorWeights(NamedTuple):
+    squeeze: Tensor  # (narrow, C)
+    excite: Tensor  # (C, narrow)
+    spatial: Tensor  # (2, 7, 7)
+
+
+class Gates(NamedTuple):
+    by_channel: Tensor
+    by_pixel: Tensor
+    pools: Tensor  # (batch, 2, C): each channel's mean and maximum
+
+
 class Norm(NamedTuple):
     """Over the channels: LayerNorm if centred, else RMS norm. Without a weight, no norm."""
 
@@ -77,11 +99,16 @@ class Kernels(Protocol):
         """Sets a map to `x @ weight`, or adds that to it."""
 
     def outer_sum(self, out: Tensor, x: Tensor, y: Tensor, /) -> None:
-        """`out[i, j] = Σ x[..., i] · y[..., j]` over the pixels of two maps. On the CPU `out` may
-        have a batch axis too."""
+        """`out[i, j] = Σ x[..., i] · y[..., j]` over the pixels of two maps."""
 
-    def pixel_sum(self, out: Tensor, x: Tensor, /) -> None:
-        """Over all the pixels of all the batch."""
+    def box_means(self, means: Tensor, x: Tensor, rows: Tensor, columns: Tensor, /) -> None:
+        """Fills (batch, fold², K, C). Box k of region (i, j) spans rows[i, k] and columns[j, k],
+        which are int64 starts and ends. An empty one gives zeros."""
+
+    def box_means_backward(
+        self, dx: Tensor, dmeans: Tensor, rows: Tensor, columns: Tensor, /
+    ) -> None:
+        """Adds to dx, which is contiguous float32."""
 
     def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool, /) -> int:
         """The float32 values that are kept for the backward pass. Sizes may be symbolic."""
@@ -145,9 +172,30 @@ class Kernels(Protocol):
         """Per region and centroid, `Σ score · x` and `Σ score`, in float32."""
 
     def cluster_spread(
-        self, out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int, /
+        self,
+        out: Tensor,
+        weights: Tensor,
+        scores: Tensor,
+        indices: Tensor | None,
+        fold: int,
+        add: bool,
+        /,
     ) -> None:
-        """Per pixel, `Σ score · weight` over heads and centroids."""
+        """Sets each pixel to `Σ score · weight` over heads and centroids, or adds that to it."""
+
+    def cluster_keys_backward(
+        self,
+        dx: Tensor,
+        dweight: Tensor,
+        dbias: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        factors: Tensor,
+        /,
+    ) -> None:
+        """For keys whose gradient is each head's key times its factor, (batch, H, W, heads). It adds
+        to dx, which is contiguous float32."""
 
     # Spectra are float32, (batch, H, W // 2 + 1, C, 2).
 
@@ -216,19 +264,27 @@ class Kernels(Protocol):
         /,
     ) -> None: ...
 
-    def pointwise(
+    def norm_gate_backward(
         self,
-        out: Tensor,
+        dy: Tensor,
+        dx: Tensor,
+        dnorm: Norm,
+        grads: GateWeights,
+        y: Tensor,
         x: Tensor,
-        other: Tensor | None,
-        other_scale: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        relu: bool,
+        norm: Norm,
+        weights: GateWeights,
+        dout: Tensor,
         /,
+    ) -> None: ...
+
+    def pointwise(
+        self, out: Tensor, terms: list[Term], residual: Tensor | None, relu: bool, /
     ) -> None:
-        """The weight is (1 or batch, inputs, outputs)."""
+        """Adds up one or two terms."""
+
+    def pointwise_backward(self, grads: list[Term], terms: list[Term], dy: Tensor, /) -> None:
+        """Before the ReLU. Two terms of one map may share its gradient."""
 
     def conv3x3(
         self,
@@ -238,38 +294,28 @@ class Kernels(Protocol):
         bias: Tensor | None,
         residual: Tensor | None,
         relu: bool,
+        flipped: bool,
         /,
     ) -> None:
-        """The weight is contiguous."""
+        """The weight is (outputs, inputs, 9), and its taps are reversed if `flipped`."""
 
-    def conv3x3_backward(self, dweight: Tensor, x: Tensor, dy: Tensor, /) -> None:
-        """dweight is (outputs, inputs·9)."""
+    def conv3x3_backward(
+        self, dweight: Tensor, dbias: Tensor | None, x: Tensor, dy: Tensor, /
+    ) -> None: ...
 
-    def soft_scores(
-        self, gates: Tensor, shares: Tensor, dots: Tensor, factors: Tensor, shift: Tensor, /
-    ) -> None:
-        """All are float32, (batch, heads, K, pixels), but the factors have 1 for K."""
+    def modulator_gates(self, gates: Gates, x: Tensor, weights: ModulatorWeights, /) -> None: ...
 
-    def soft_scores_backward(
-        self, ddots: Tensor, dfactors: Tensor, dshift: Tensor, /, *forward: Tensor
-    ) -> None:
-        """Then come dots, factors, gates, shares, dgates and dshares. dshift is per pixel."""
-
-    def modulator_pools_backward(
+    def modulator_gates_backward(
         self,
         dx: Tensor,
-        dweight: Tensor,
+        grads: ModulatorWeights,
         x: Tensor,
-        weight: Tensor,
-        pools: Tensor,
-        dpools: Tensor,
-        dlogits: Tensor,
+        weights: ModulatorWeights,
+        gates: Gates,
+        dgates: Gates,
         /,
     ) -> None:
-        """dlogits is the gate's gradient before its sigmoid."""
-
-    def modulator_pools(self, pools: Tensor, gate: Tensor, x: Tensor, weight: Tensor, /) -> None:
-        """The gate is (batch, H, W) and the weight (2·7, 7)."""
+        """Adds to dx. It does not read the pools' gradient."""
 
     def head_moments(
         self, moments: Tensor, features: Tensor, rows: Axis, columns: Axis, stages: list[Tensor], /

@@ -12,8 +12,8 @@ from scanfuse.nn.modulator import add_modulator, run_modulator
 from scanfuse.nn.parts import affine, group
 from scanfuse.ops import resample
 from scanfuse.ops.checks import check_choice, check_map, check_positive
-from scanfuse.ops.conv import pointwise
 from scanfuse.ops.norm import channel_norm
+from scanfuse.ops.pointwise import pointwise
 from scanfuse.ops.recycling import recycling
 from scanfuse.reference.norm import RMS_EPS
 
@@ -91,7 +91,8 @@ class Merge(nn.Conv2d):
         super().__init__(2 * dim, dim, 1)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:  # type: ignore[override]
-        return pointwise(x, self.weight, self.bias, other=skip)
+        weight, skip_weight = self.weight.chunk(2, 1)
+        return pointwise(x, weight, self.bias, other=(skip, skip_weight))
 
 
 class C2SSM(nn.Module):

@@ -79,7 +79,7 @@ class ClusterScan(ScanShell):
         alpha: Tensor = self.sim_alpha
         positions = self.anchor_positions
         if self.assignment == "soft":  # so that what is learnt on crops holds at any size
-            alpha = alpha * regions.sizes(x, self.fold).float()
+            alpha = alpha * regions.sizes(x.device, x.shape[2:], self.fold)
         if positions is not None and self.training:
             positions = torch.rand_like(positions)
         with recycling():

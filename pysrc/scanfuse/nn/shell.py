@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from scanfuse.nn.parts import affine
 from scanfuse.ops.checks import check_choice, check_positive
-from scanfuse.ops.norm import norm_gate
+from scanfuse.ops.norm_gate import norm_gate
 from scanfuse.ops.precision import compute_dtype
 from scanfuse.ops.window import depthwise_silu
 

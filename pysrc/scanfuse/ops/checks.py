@@ -98,14 +98,20 @@ def check_map(name: str, x: Any, channels: int | str = "channels") -> None:
 
 def check_beside(name: str, other: Any, x: Tensor, channels: int | str) -> None:
     """An optional map with the batch and size of x."""
-    check(name, other, (x.shape[0], channels, x.shape[2], x.shape[3]), like=x, optional=True)
+    if other is not None:
+        batch, _, height, width = x.shape
+        check(name, other, (batch, channels, height, width), like=x)
 
 
-def as_matrix(name: str, weight: Any, outputs: int | str, inputs: int, like: Tensor) -> Tensor:
-    """Checks the weight of a 1×1 convolution, with or without its two last axes."""
+def check_matrix(name: str, weight: Any, outputs: int | str, inputs: int, like: Tensor) -> int:
+    """The weight of a 1×1 convolution, with or without its two last axes. Returns its outputs."""
+    if isinstance(weight, Tensor) and weight.shape[1:] in ((inputs, 1, 1), (inputs,)):
+        rows = weight.shape[0]
+        if rows > 0 and (isinstance(outputs, str) or rows == outputs):
+            check(name, weight, weight.shape, like=like)
+            return rows
     check(name, weight, (outputs, inputs), (outputs, inputs, 1, 1), like=like)
-    check_positive(f"the first axis of {name}", weight.shape[0])
-    return weight.flatten(1)
+    raise ValueError(f"the first axis of {name} must be at least 1, got 0")
 
 
 def as_affine(name: str, pair: Any) -> tuple[Any, Any]:

@@ -1,16 +1,20 @@
-"""MambaSR's FFT conv block. Its gate and last two 1×1 convolutions fold into one matrix."""
+"""MambaSR's FFT conv block. Its gate and last two 1×1 convolutions are one pass."""
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.ops.checks import check, check_map
-from scanfuse.ops.conv import conv3x3, gated_pointwise, pointwise
+from scanfuse.ops.conv3x3 import conv3x3
 from scanfuse.ops.fourier import fourier_unit
+from scanfuse.ops.layout import pixels
+from scanfuse.ops.pointwise import pointwise
 from scanfuse.ops.precision import in_full_precision
-from scanfuse.ops.regions import pooled_means
+from scanfuse.ops.regions import regions
+from scanfuse.ops.registry import register, register_gradient
 from scanfuse.reference import fourier as reference
 
 
@@ -32,25 +36,56 @@ def _shapes(channels: int) -> dict[str, tuple[int, ...]]:
 WEIGHT_NAMES = tuple(_shapes(2))
 
 
-def _fold(
-    means: Tensor, eca: Tensor, conv2: Tensor, conv3: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The ECA gate, and the matrices for the two branches."""
+def _neighbours(means: Tensor) -> Tensor:
+    """(batch, C, 3)"""
+    return F.pad(means, (1, 1)).unfold(1, 3, 1)
+
+
+@register("pointwise", "(Tensor x, Tensor taps, str backend) -> (Tensor, Tensor)", lambda *_: 0)
+def _channel_attention(
+    x: Tensor, taps: Tensor, kernels: Any, launch: bool
+) -> tuple[Tensor, Tensor]:
+    """The ECA gate, and the means that it is made from."""
+    check_map("x", x)
+    check("taps", taps, (1, 1, 3), like=x)
+    means = x.new_empty(x.shape[:2], dtype=torch.float32)
+    if launch and x.shape[0] > 0:
+        whole = regions(x.device, x.shape[2:], 1).whole
+        kernels.box_means(means.view(x.shape[0], 1, 1, -1), pixels(x), *whole)
+    return (_neighbours(means) * taps).sum(2).sigmoid_(), means
+
+
+def _attention_gradient(inputs: Any, kept: Any, dgate: Tensor, _: Any) -> list[Tensor]:
+    (x, taps, _), (gate, means) = inputs, kept
+    dlogits = _neighbours(torch.ops.aten.sigmoid_backward.default(dgate, gate)).flip(2)
+    dmeans = (dlogits * taps).sum(2, keepdim=True) / (x.shape[2] * x.shape[3])
+    dtaps = (dlogits * means.unsqueeze(2)).sum((0, 1), keepdim=True)
+    return [dmeans.to(x.dtype).unsqueeze(3).expand_as(x), dtaps]
+
+
+register_gradient(_channel_attention, _attention_gradient, keep=lambda _, output: output)
+
+
+def _fold(conv2: Tensor, conv3: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrices for the two branches."""
     spatial, spectral = conv3.flatten(1).chunk(2, dim=1)
-    gate = (F.pad(means, (1, 1)).unfold(2, 3, 1) * eca).sum(3).sigmoid()
-    return gate, spatial, spectral @ conv2.flatten(1)
+    return spatial, spectral @ conv2.flatten(1)
 
 
 def _fused(x: Tensor, weights: list[Any], backend: str) -> Tensor:
     first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     s = conv3x3(x, first, first_bias, relu=True, prefer=backend)
     s = conv3x3(s, second, second_bias, residual=x, prefer=backend)
-    means = pooled_means(s, 1, 1, 1, backend)[:, 0]
+    if backends.choose("pointwise", s, preferred=backend) != backends.REFERENCE:
+        gate = _channel_attention(s, eca, backend)[0]
+    else:
+        gate = in_full_precision(
+            reference.channel_attention, s.mean((2, 3), dtype=torch.float32), eca
+        )
     u = pointwise(x, conv1, relu=True, prefer=backend)
     u = fourier_unit(u, unit, backend=backend).add_(u)
-    return gated_pointwise(
-        s, *in_full_precision(_fold, means, eca, conv2, conv3), other=u, prefer=backend
-    )
+    spatial, spectral = in_full_precision(_fold, conv2, conv3)
+    return pointwise(s, spatial, gate=gate, other=(u, spectral), prefer=backend)
 
 
 def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels
-from scanfuse.ops.checks import as_matrix, check, check_map
-from scanfuse.ops.layout import new_map, pixels
+from scanfuse.ops.checks import are_tensors, check, check_map, check_matrix
+from scanfuse.ops.layout import matrix, new_map, pixels
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import given, gradients_like, register, register_gradient, spread
 from scanfuse.reference import fourier as reference
@@ -29,8 +29,9 @@ class _Transforms:
             shape = batch, channels, height, width // 2 + 1, 2
             return self.x.new_empty(shape, dtype=torch.float32).movedim(1, 3)
         # Column by column. An odd pitch keeps a row's entries out of one cache set.
-        shape = batch, width // 2 + 1, height | 1, 2, channels
-        return self.x.new_empty(shape, dtype=torch.float32)[:, :, :height].permute(0, 2, 1, 4, 3)
+        shape, pitch = (batch, height, width // 2 + 1, channels, 2), (height | 1) * 2 * channels
+        strides = shape[2] * pitch, 2 * channels, pitch, 1, channels
+        return self.x.new_empty_strided(shape, strides, dtype=torch.float32)
 
     def successor(self, spectrum: Tensor, channels: int) -> Tensor:
         """Room for a spectrum that is made from this one, which is then done with."""
@@ -55,11 +56,11 @@ class _Transforms:
 def _check(x: Any, weight: Any, bias: Any) -> int:
     """Returns the number of output channels."""
     check_map("x", x)
-    check("weight", weight, ("2·C_out", 2 * x.shape[1]), like=x)
-    if weight.shape[0] % 2 or weight.shape[0] == 0:
-        raise ValueError(f"weight must have an even number of rows, got {weight.shape[0]}")
-    check("bias", bias, (weight.shape[0],), like=x, optional=True)
-    return weight.shape[0] // 2
+    rows = check_matrix("weight", weight, "2·C_out", 2 * x.shape[1], x)
+    if rows % 2:
+        raise ValueError(f"weight must have an even number of rows, got {rows}")
+    check("bias", bias, (rows,), like=x, optional=True)
+    return rows // 2
 
 
 def _multiply_adds(x: Any, weight: Any, *_: Any) -> int:
@@ -76,14 +77,14 @@ _INPUTS = "Tensor x, Tensor weight, Tensor? bias"
 @register("spectral", f"({_INPUTS}, str backend) -> Tensor", _multiply_adds)
 def _fourier_unit(x: Tensor, weight: Tensor, bias: Any, kernels: Kernels, launch: bool) -> Tensor:
     y = new_map(x, _check(x, weight, bias))
-    if launch and x.shape[0] > 0:
-        items = max(1, CACHED_VALUES // math.prod(x.shape[1:])) if x.is_cpu else len(x)
-        parts = zip(x.split(items), y.split(items), strict=True) if items < len(x) else [(x, y)]
+    if launch and (batch := x.shape[0]) > 0:
+        items = max(1, CACHED_VALUES // math.prod(x.shape[1:])) if x.is_cpu else batch
+        parts = zip(x.split(items), y.split(items), strict=True) if items < batch else [(x, y)]
         for source, target in parts:
             transforms = _Transforms(source, kernels)
             spectrum = transforms.forward(source)
             mixed = transforms.successor(spectrum, y.shape[1])
-            kernels.spectral_mix(mixed, spectrum, weight, bias, x.shape[3])
+            kernels.spectral_mix(mixed, spectrum, matrix(weight), bias, x.shape[3])
             del spectrum
             transforms.inverse(target, mixed)
     return y
@@ -103,7 +104,8 @@ def _fourier_unit_backward(*arguments: Any) -> list[Tensor]:
         transforms = _Transforms(x, kernels)
         spectrum, dmixed = transforms.forward(x), transforms.forward(dy)
         dspectrum = transforms.successor(spectrum, x.shape[1])
-        kernels.spectral_mix_backward(dspectrum, *grads, spectrum, dmixed, weight, bias, x.shape[3])
+        outputs = dspectrum, matrix(grads[0]), grads[1]
+        kernels.spectral_mix_backward(*outputs, spectrum, dmixed, matrix(weight), bias, x.shape[3])
         transforms.inverse(dx, dspectrum)
     return given([dx, *grads])
 
@@ -129,10 +131,10 @@ def fourier_unit(
     Returns:
         (batch, C_out, H, W), in x's dtype.
     """
-    check_map("x", x)
-    weight = as_matrix("weight", weight, "2·C_out", 2 * x.shape[1], x)
-    _check(x, weight, bias)
+    if not are_tensors(x, weight, bias):
+        _check(x, weight, bias)
     backend = backends.choose("spectral", x, backend)
-    if backend == backends.REFERENCE:
-        return in_full_precision(reference.fourier_unit, x, weight, bias).to(x.dtype)
-    return _fourier_unit(x, weight, bias, backend)
+    if backend != backends.REFERENCE:
+        return _fourier_unit(x, weight, bias, backend)
+    _check(x, weight, bias)
+    return in_full_precision(reference.fourier_unit, x, weight, bias).to(x.dtype)

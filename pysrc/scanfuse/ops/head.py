@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from scanfuse import backends
-from scanfuse.ops.conv import pointwise
 from scanfuse.ops.head_passes import EXTRA_INPUTS, aligned, band_moments, head_moments, head_output
+from scanfuse.ops.pointwise import pointwise
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.reference import head as reference
 from scanfuse.reference.head import Attention, Head

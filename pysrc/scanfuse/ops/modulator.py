@@ -1,4 +1,4 @@
-"""C²SSM's modulator in two passes: one finds the gates, and one is a 1×1 with them folded in."""
+"""C²SSM's modulator in two passes: one finds the gates, and one applies them and the two 1×1s."""
 
 from typing import Any
 
@@ -6,62 +6,99 @@ import torch
 from torch import Tensor
 
 from scanfuse import backends
-from scanfuse.ops.checks import check, check_map
-from scanfuse.ops.conv import gated_pointwise
-from scanfuse.ops.layout import new_map, pixel_count, pixels
+from scanfuse.backends.signatures import Gates, ModulatorWeights, Term
+from scanfuse.ops.checks import check, check_beside, check_map, check_matrix
+from scanfuse.ops.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.ops.precision import in_full_precision
-from scanfuse.ops.registry import or_zeros, register, register_gradient
+from scanfuse.ops.registry import gradients_like, register, register_gradient
 from scanfuse.reference import modulator as reference
 
 Affine = tuple[Tensor, Tensor]
 
+_INPUTS = (
+    "Tensor x, Tensor squeeze, Tensor excite, Tensor spatial, Tensor channel_weight,"
+    " Tensor channel_bias, Tensor spatial_weight, Tensor spatial_bias"
+)
+_GATES = "Tensor by_channel, Tensor by_pixel, Tensor pools"
 
-def _check(x: Any, weight: Any) -> None:
+
+def _check(x: Any, squeeze: Any, excite: Any, spatial: Any, *convs: Any) -> None:
     check_map("x", x)
-    check("weight", weight, (1, 2, 7, 7), like=x)
+    channels = x.shape[1]
+    narrow = check_matrix("squeeze", squeeze, "narrow", channels, x)
+    check_matrix("excite", excite, channels, narrow, x)
+    check("spatial", spatial, (1, 2, 7, 7), like=x)
+    for weight, bias in (convs[:2], convs[2:]):
+        check_matrix("a convolution's weight", weight, channels, channels, x)
+        check("a convolution's bias", bias, (channels,), like=x)
 
 
-@register(
-    "modulator",
-    "(Tensor x, Tensor weight, str backend) -> (Tensor, Tensor)",
-    lambda x, *_: pixel_count(x) * 2 * 7 * 7,
-)
-def _modulator_pools(x: Tensor, weight: Tensor, kernels: Any, launch: bool) -> Affine:
-    _check(x, weight)
+def _gate_shapes(x: Tensor) -> list[tuple[int, ...]]:
     batch, channels, height, width = x.shape
-    pooled = x.new_empty(batch, 2, channels, dtype=torch.float32)
-    gate = x.new_empty(batch, 1, height, width, dtype=torch.float32)
-    if launch and batch > 0:
-        kernels.modulator_pools(pooled, gate[:, 0], pixels(x), weight.reshape(2 * 7, 7))
-    return pooled, gate
+    return [(batch, channels), (batch, height * width), (batch, 2, channels)]
+
+
+def _new_gates(x: Tensor) -> Gates:
+    return Gates._make([x.new_empty(shape, dtype=torch.float32) for shape in _gate_shapes(x)])
+
+
+def _kernel_view(x: Tensor, weights: Any, gates: Gates) -> tuple[ModulatorWeights, list[Term]]:
+    squeeze, excite, spatial, *convs = weights
+    terms = [Term(x, *convs[:2], gates.by_channel), Term(x, *convs[2:], None, gates.by_pixel)]
+    return ModulatorWeights(matrix(squeeze), matrix(excite), spatial.select(0, 0)), terms
+
+
+def _multiply_adds(x: Any, *_: Any) -> int:
+    return pixel_count(x) * 2 * (7 * 7 + x[1] * x[1])
 
 
 @register(
     "modulator",
-    "(Tensor x, Tensor weight, Tensor pooled, Tensor dpooled, Tensor dlogits,"
-    " str backend) -> (Tensor, Tensor)",
-    lambda x, *_: 2 * pixel_count(x) * 2 * 7 * 7,
+    f"({_INPUTS}, Tensor? residual, str backend) -> (Tensor y, {_GATES})",
+    _multiply_adds,
 )
-def _modulator_pools_backward(x: Tensor, weight: Tensor, *arguments: Any) -> Affine:
-    pooled, dpooled, dlogits, kernels, launch = arguments
-    _check(x, weight)
-    for name, tensor in (("pooled", pooled), ("dpooled", dpooled)):
-        check(name, tensor, (x.shape[0], 2, x.shape[1]), like=x)
-    check("dlogits", dlogits, (x.shape[0], 1, *x.shape[2:]), like=x)
-    dx, dweight = new_map(x, x.shape[1]), weight.new_zeros(weight.shape)
+def _modulator(*arguments: Any) -> tuple[Tensor, ...]:
+    x, *tensors, residual, kernels, launch = arguments
+    _check(x, *tensors)
+    check_beside("residual", residual, x, x.shape[1])
+    y, gates = new_map(x, x.shape[1]), _new_gates(x)
     if launch and x.shape[0] > 0:
-        taps = dweight.view(2 * 7, 7), pixels(x), weight.reshape(2 * 7, 7)
-        kernels.modulator_pools_backward(pixels(dx), *taps, pooled, dpooled, dlogits[:, 0])
-    return dx, dweight
+        weights, terms = _kernel_view(x := pixels(x), tensors, gates)
+        kernels.modulator_gates(gates, x, weights)
+        kernels.pointwise(pixels(y), terms, pixels(residual), False)
+    return y, *gates
 
 
-def _gradient(inputs: Any, kept: Any, *incoming: Any) -> Affine:
-    dpooled, dgate = or_zeros(incoming, kept)
-    dlogits = torch.ops.aten.sigmoid_backward(dgate, kept[1])
-    return _modulator_pools_backward(*inputs[:2], kept[0], dpooled, dlogits, inputs[2])
+@register(
+    "modulator",
+    f"({_INPUTS}, {_GATES}, Tensor dy, str backend) -> Tensor[]",
+    lambda *shapes: 2 * _multiply_adds(*shapes),
+)
+def _modulator_backward(*arguments: Any) -> list[Tensor]:
+    (x, *tensors), gates, (dy, kernels, launch) = (
+        arguments[:8],
+        Gates(*arguments[8:11]),
+        arguments[11:],
+    )
+    _check(x, *tensors)
+    for name, gate, shape in zip(gates._fields, gates, _gate_shapes(x), strict=True):
+        check(name, gate, shape, like=x)
+    check("dy", dy, x.shape, like=x)
+    dx, grads = new_map(x, x.shape[1]), gradients_like(tensors, zeroed=x.shape[0] == 0)
+    if launch and x.shape[0] > 0:
+        dweights, dterms = _kernel_view(result := pixels(dx), grads, dgates := _new_gates(x))
+        weights, terms = _kernel_view(x := pixels(x), tensors, gates)
+        kernels.pointwise_backward(dterms, terms, pixels(dy))
+        kernels.modulator_gates_backward(result, dweights, x, weights, gates, dgates)
+    return [dx, *grads]
 
 
-register_gradient(_modulator_pools, _gradient, keep=lambda _, output: output)
+def _gradient(inputs: Any, kept: Any, dy: Tensor, *_: Any) -> list[Tensor | None]:
+    *tensors, residual, backend = inputs
+    return [*_modulator_backward(*tensors, *kept, dy, backend), None if residual is None else dy]
+
+
+register_gradient(_modulator, _gradient, keep=lambda _, output: output[1:])
 
 
 def modulate(
@@ -74,20 +111,9 @@ def modulate(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`channel_conv(g_c · x) + spatial_conv(g_s · x) + residual`"""
-    if backends.wants_reference(x):
-        gates = squeeze, excite, spatial_weight
-        y = in_full_precision(reference.modulate, x, *gates, *channel_conv, *spatial_conv)
-        return (y if residual is None else y + residual).to(x.dtype)
+    tensors = x, squeeze, excite, spatial_weight, *channel_conv, *spatial_conv
     backend = backends.choose("modulator", x)
-    if backend == backends.REFERENCE:
-        pooled, gate = reference.pools(x, spatial_weight.to(x.dtype))
-    else:
-        pooled, gate = _modulator_pools(x, spatial_weight, backend)
-    by_channel = in_full_precision(reference.channel_gate, pooled, squeeze, excite)[:, None]
-    weights, bias = (
-        (channel_conv[0].flatten(1), spatial_conv[0].flatten(1)),
-        channel_conv[1] + spatial_conv[1],
-    )
-    return gated_pointwise(
-        x, by_channel, *weights, bias=bias, other=x, other_scale=gate, residual=residual
-    )
+    if backend != backends.REFERENCE:
+        return _modulator(*tensors, residual, backend)[0]
+    y = in_full_precision(reference.modulate, *tensors)
+    return (y if residual is None else y + residual).to(x.dtype)

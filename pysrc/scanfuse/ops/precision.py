@@ -18,9 +18,10 @@ def like(x: Tensor, *arguments: Any) -> list[Any]:
 
 
 def _cast(arguments: Any, dtype: torch.dtype) -> list[Any]:
-    return [
-        a.to(dtype) if isinstance(a, Tensor) and a.is_floating_point() else a for a in arguments
-    ]
+    def differs(a: Any) -> bool:
+        return isinstance(a, Tensor) and a.dtype != dtype and a.is_floating_point()
+
+    return [a.to(dtype) if differs(a) else a for a in arguments]
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

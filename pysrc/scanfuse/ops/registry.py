@@ -26,9 +26,29 @@ def refuse_second_derivative(*_: Any) -> None:
     )
 
 
+class Op:
+    """Calls a registered op. Where no graph is being captured it goes round torch.library's
+    autograd wrapper, which costs a small call more than its kernel does."""
+
+    def __init__(self, overload: Any) -> None:
+        self.overload = overload
+        self.recorded: Callable[..., Any] = overload
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or torch._C._is_tracing():
+            return self.overload(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return self.recorded(*arguments)
+        return self.unrecorded(*arguments)
+
+    def unrecorded(self, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return self.overload(*arguments)
+
+
 def register(
     family: str, schema: str, multiply_adds: Callable[..., int], kernel_optional: bool = False
-) -> Callable[[Callable[..., Any]], Any]:
+) -> Callable[[Callable[..., Any]], Op]:
     """Makes a function the op `torch.ops.scanfuse.<its name>`.
 
     The schema starts with the op's main tensor and ends with `str backend`. The function gets,
@@ -37,22 +57,21 @@ def register(
     Where the kernel is optional, the back end may be "reference", and the kernels are then None.
     """
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[..., Any]) -> Op:
         name = function.__name__.lstrip("_")
 
         def kernels_of(backend: str) -> Any:
             absent = kernel_optional and backend == backends.REFERENCE
             return None if absent else backends.kernels(backend)
 
-        def real(x: Tensor, *arguments: Any) -> Any:
-            *rest, backend = arguments
+        def real(*arguments: Any) -> Any:
+            x, backend = arguments[0], arguments[-1]
             if not kernel_optional or backend != backends.REFERENCE:
                 backends.require(backend, family, x)
-            kernels = kernels_of(backend)
             if x.is_cpu and not is_autocast(x):
-                return function(x, *rest, kernels, True)
+                return function(*arguments[:-1], kernels_of(backend), True)
             with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
-                return function(x, *rest, kernels, True)
+                return function(*arguments[:-1], kernels_of(backend), True)
 
         def fake(*arguments: Any) -> Any:
             return function(*arguments[:-1], kernels_of(arguments[-1]), LAUNCH_ON_META)
@@ -65,13 +84,13 @@ def register(
         register_flop_formula(packet)(lambda *shapes, out_shape: 2 * multiply_adds(*shapes))
         if name.endswith("_backward"):
             torch.library.register_autograd(packet.default, refuse_second_derivative, lib=_library)
-        return packet.default
+        return Op(packet.default)
 
     return decorate
 
 
 def register_gradient(
-    op: Any,
+    op: Op,
     backward: Callable[..., Sequence[Tensor | None]],
     keep: Callable[[Any, Any], Sequence[Tensor | None]] = lambda inputs, output: (),
 ) -> None:
@@ -86,15 +105,25 @@ def register_gradient(
         ctx.save_for_backward(*tensors, *keep(inputs, output))
         ctx.set_materialize_grads(False)
 
-    def run(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def run_forward(ctx: Any, *inputs: Any) -> Any:
+        output = op.unrecorded(*inputs)
+        setup_context(ctx, inputs, output)
+        return output
+
+    def run_backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(ctx.constants)
-        inputs = [c if t is None else t for c, t in zip(ctx.constants, saved, strict=False)]
-        if all(grad is None for grad in output_grads):
+        if not given(output_grads):
             return (None,) * count
+        inputs = [c if t is None else t for c, t in zip(ctx.constants, saved, strict=False)]
         grads = backward(inputs, saved[count:], *output_grads)
         return (*grads, *[None] * (count - len(grads)))
 
-    torch.library.register_autograd(op, run, setup_context=setup_context, lib=_library)
+    torch.library.register_autograd(
+        op.overload, run_backward, setup_context=setup_context, lib=_library
+    )
+    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
+    function: Any = type(op.overload.name(), (torch.autograd.Function,), methods)
+    op.recorded = function.apply
 
 
 def recomputed(composition: Callable[..., Any]) -> Callable[..., Sequence[Tensor | None]]:
@@ -126,14 +155,13 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def gradients_like(tensors: Sequence[Tensor | None], zeroed: bool = False) -> list[Any]:
+def gradients_like(
+    tensors: Sequence[Tensor | None],
+    zeroed: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> list[Any]:
     make = torch.zeros_like if zeroed else torch.empty_like
-    return [None if t is None else make(t) for t in tensors]
-
-
-def or_zeros(grads: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> list[Tensor]:
-    """An output that nothing used gets None for its gradient."""
-    return [torch.zeros_like(y) if dy is None else dy for dy, y in zip(grads, outputs, strict=True)]
+    return [None if t is None else make(t, memory_format=memory_format) for t in tensors]
 
 
 def given(tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
-from scanfuse.ops.conv import conv3x3, pointwise
+from scanfuse.ops.conv3x3 import conv3x3
+from scanfuse.ops.pointwise import pointwise
 from scanfuse.ops.precision import in_full_precision, like
 from scanfuse.reference import conv as reference
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import Norm, WindowWeights
-from scanfuse.ops.checks import as_affine, as_matrix, check, check_map, check_positive
-from scanfuse.ops.layout import new_map, pixel_count, pixels
+from scanfuse.ops.checks import are_tensors, as_affine, check, check_map, check_matrix
+from scanfuse.ops.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.ops.norm import check_norm
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.registry import given, gradients_like, register, register_gradient, spread
@@ -29,11 +29,9 @@ _INPUTS = (
 def _check(x: Any, weights: WindowWeights, norm: Norm, residual: bool) -> int:
     """Returns the number of output channels."""
     check_map("x", x)
-    check("in_weight", weights.in_weight, ("wide", x.shape[1]), like=x)
-    wide = weights.in_weight.shape[0]
-    check_positive("the first axis of in_weight", wide)
+    wide = check_matrix("in_weight", weights.in_weight, "2·E", x.shape[1], x)
     check("in_bias", weights.in_bias, (wide,), like=x, optional=True)
-    check("depthwise", weights.depthwise, (wide, 9), like=x)
+    check("depthwise_weight", weights.depthwise, (wide, 1, 3, 3), like=x)
     check("depthwise_bias", weights.depthwise_bias, (wide,), like=x, optional=True)
     if norm.weight is not None or norm.bias is not None:
         check_norm("norm", norm.weight, norm.bias, x)
@@ -43,9 +41,13 @@ def _check(x: Any, weights: WindowWeights, norm: Norm, residual: bool) -> int:
         return wide
     if wide % 2:
         raise ValueError(f"in_weight must have an even number of rows, got {wide}")
-    check("out_weight", weights.out_weight, (x.shape[1] if residual else "C", wide // 2), like=x)
-    check_positive("the first axis of out_weight", weights.out_weight.shape[0])
-    return weights.out_weight.shape[0]
+    outputs = x.shape[1] if residual else "C_out"
+    return check_matrix("out_weight", weights.out_weight, outputs, wide // 2, x)
+
+
+def _kernel_view(weights: Any) -> WindowWeights:
+    expand, bias, taps, taps_bias, project = weights
+    return WindowWeights(matrix(expand), bias, matrix(taps), taps_bias, matrix(project))
 
 
 def _multiply_adds(x: Any, expand: Any, _: Any, taps: Any, __: Any, out: Any, *___: Any) -> int:
@@ -58,7 +60,7 @@ def _window(*arguments: Any) -> Tensor:
     weights, norm = WindowWeights(*tensors), Norm(norm_weight, norm_bias, False, RMS_EPS)
     y = new_map(x, _check(x, weights, norm, residual))
     if launch and x.shape[0] > 0:
-        kernels.window_forward(pixels(y), pixels(x), norm, weights, residual)
+        kernels.window_forward(pixels(y), pixels(x), norm, _kernel_view(weights), residual)
     return y
 
 
@@ -72,9 +74,13 @@ def _window_backward(*arguments: Any) -> list[Tensor]:
     weights, norm = WindowWeights(*tensors[:5]), Norm(tensors[5], tensors[6], False, RMS_EPS)
     outputs = _check(x, weights, norm, residual)
     check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
-    dx, grads = new_map(x, x.shape[1]), gradients_like(tensors, zeroed=x.shape[0] == 0)
+    dx, grads = (
+        new_map(x, x.shape[1]),
+        gradients_like(tensors, x.shape[0] == 0, torch.contiguous_format),
+    )
     if launch and x.shape[0] > 0:
-        x, dy, result, dweights = pixels(x), pixels(dy), pixels(dx), WindowWeights(*grads[:5])
+        x, dy, result = pixels(x), pixels(dy), pixels(dx)
+        weights, dweights = _kernel_view(weights), _kernel_view(grads[:5])
         if norm.weight is None:
             kernels.window_backward(result, dweights, x, weights, dy)
             if residual:
@@ -102,7 +108,7 @@ def depthwise_silu(
     if backend == backends.REFERENCE or weight.shape[-1] != 3:
         y = in_full_precision(reference.depthwise_silu, x, in_weight, in_bias, weight, bias)
         return y.to(x.dtype)
-    return _window(x, in_weight, in_bias, weight.flatten(1), bias, None, None, None, False, backend)
+    return _window(x, in_weight, in_bias, weight, bias, None, None, None, False, backend)
 
 
 def gated_ffn(
@@ -130,15 +136,15 @@ def gated_ffn(
     Returns:
         (batch, C_out, H, W), in x's dtype.
     """
-    check_map("x", x)
-    expand = as_matrix("in_weight", in_weight, "2·E", x.shape[1], x)
-    wide, affine, residual = expand.shape[0], as_affine("norm", norm), bool(residual)
-    check("depthwise_weight", depthwise_weight, (wide, 1, 3, 3), like=x)
-    project = as_matrix("out_weight", out_weight, "C_out", wide // 2, x)
-    weights = WindowWeights(expand, None, depthwise_weight.flatten(1), None, project)
-    _check(x, weights, Norm(*affine), residual)
+    weights = WindowWeights(in_weight, None, depthwise_weight, None, out_weight)
+    affine, residual = as_affine("norm", norm), bool(residual)
+    if out_weight is None:  # which the op would take for its other form
+        raise TypeError("out_weight must be a tensor, got None")
+    if not are_tensors(x, *weights, *affine):
+        _check(x, weights, Norm(*affine), residual)
     backend = backends.choose("window", x, backend)
     if backend != backends.REFERENCE:
         return _window(x, *weights, *affine, residual, backend)
-    arguments = x, expand, depthwise_weight, project, *affine, residual
+    _check(x, weights, Norm(*affine), residual)
+    arguments = x, in_weight, depthwise_weight, out_weight, *affine, residual
     return in_full_precision(reference.gated_ffn, *arguments).to(x.dtype)

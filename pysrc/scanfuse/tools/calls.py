@@ -14,7 +14,6 @@ from scanfuse.models.mambasr import output_size
 from scanfuse.nn import FFTConv
 from scanfuse.ops import (
     cluster,
-    conv,
     fft_conv,
     fourier,
     head,
@@ -24,6 +23,8 @@ from scanfuse.ops import (
     scan_2d,
     window,
 )
+from scanfuse.ops import conv3x3 as conv
+from scanfuse.ops import norm_gate as gating
 
 Shape = tuple[int, int, int, int]  # (batch, channels, H, W)
 SMALL = (2, 20, 5, 7)
@@ -181,7 +182,7 @@ def norm_gate(shape: Shape = SMALL, wide: int = 35) -> Call:
     def run(**t: Any) -> Tensor:
         layer = t["scale"], t["shift"], 1e-5
         matrices = (t["gate"], t["gate_bias"]), (t["out"], t["out_bias"])
-        return norm.norm_gate(
+        return gating.norm_gate(
             t["y"], t["x"], layer, *matrices, shift=t["offset"], residual=t["residual"]
         )
 
