@@ -73,9 +73,11 @@ struct type_caster<scanfuse::View> {
 }  // namespace pybind11::detail
 
 // Lets a kernel take a struct, whose fields have these types, from a (named) tuple.
-#define SF_STRUCT(Name, ...) \
-  namespace scanfuse { using Name##Caster = StructCaster<Name, __VA_ARGS__>; } \
-  template <> \
+#define SF_STRUCT(Name, ...)                            \
+  namespace scanfuse {                                  \
+  using Name##Caster = StructCaster<Name, __VA_ARGS__>; \
+  }                                                     \
+  template <>                                           \
   struct pybind11::detail::type_caster<scanfuse::Name> : scanfuse::Name##Caster {}
 
 SF_STRUCT(ScanTensors, View, View, View, View, View, View, View, View, View, View, View, View);

@@ -20,9 +20,11 @@ struct Box {
   Range rows, columns;
 
   Box(i64 index, const View& row_spans, const View& column_spans) {
-    const i64 fold = row_spans.shape[0], k = index % row_spans.shape[1], region = index / row_spans.shape[1];
+    const i64 fold = row_spans.shape[0], k = index % row_spans.shape[1],
+              region = index / row_spans.shape[1];
     b = region / (fold * fold);
-    rows = span_of(row_spans, region / fold % fold, k), columns = span_of(column_spans, region % fold, k);
+    rows = span_of(row_spans, region / fold % fold, k),
+    columns = span_of(column_spans, region % fold, k);
   }
 
   float share() const { return 1.f / std::max<i64>(1, rows.count * columns.count); }
@@ -39,13 +41,16 @@ void box_means(const View& means, const View& x, const View& rows, const View& c
     const Scratch spare(kPixels, channels.count);
     for (i64 i = begin; i < end; ++i) {
       const Box box(i / bands, rows, columns);
-      const i64 top = box.rows.count * (i % bands) / bands, bottom = box.rows.count * (i % bands + 1) / bands;
-      const View band = narrow(narrow(x[box.b], 0, {box.rows.first + top, bottom - top}), 1, box.columns);
+      const i64 top = box.rows.count * (i % bands) / bands,
+                bottom = box.rows.count * (i % bands + 1) / bands;
+      const View band =
+          narrow(narrow(x[box.b], 0, {box.rows.first + top, bottom - top}), 1, box.columns);
       const i64 run = box.columns.count < kLanes ? row_count(band) : box.columns.count;
       for (i64 start = 0; start < row_count(band); start += run)
         for (i64 first = start; first < start + run; first += kPixels) {
           const Range pixels = block(first, kPixels, start + run);
-          add_rows(parts[i], borrow(band, pixels, channels, spare), pixels.count, channels.count, box.share());
+          add_rows(parts[i], borrow(band, pixels, channels, spare), pixels.count, channels.count,
+                   box.share());
         }
     }
   });
@@ -56,25 +61,31 @@ void box_means(const View& means, const View& x, const View& rows, const View& c
 
 void box_means_backward(const View& dx, const View& dmeans, const View& rows, const View& columns) {
   const Range channels = all_columns(dx);
-  const i64 height = dx.shape[1], fold = rows.shape[0], count = rows.shape[1], boxes = row_count(dmeans[0]);
+  const i64 height = dx.shape[1], fold = rows.shape[0], count = rows.shape[1],
+            boxes = row_count(dmeans[0]);
   const Scratch shares(dx.shape[0] * boxes, channels.count);
-  for (i64 b = 0; b < dx.shape[0]; ++b) read(dmeans[b], {0, boxes}, channels, shares.from(b * boxes));
+  for (i64 b = 0; b < dx.shape[0]; ++b)
+    read(dmeans[b], {0, boxes}, channels, shares.from(b * boxes));
   for (i64 i = 0; i < dx.shape[0] * boxes; ++i) {
     const float share = Box(i, rows, columns).share();
-    for (i64 c = 0; c < channels.count; c += kLanes) store(shares[i] + c, load(shares[i] + c) * share);
+    for (i64 c = 0; c < channels.count; c += kLanes)
+      store(shares[i] + c, load(shares[i] + c) * share);
   }
-  parallel_for(dx.shape[0] * height, grain_for(8 * dx.shape[2] * padded(channels.count)), [&](i64 begin, i64 end) {
-    for (i64 row = begin; row < end; ++row) {
-      const i64 b = row / height, y = row % height;
-      const View line = dx[b][y];
-      for (i64 i = 0; i < fold; ++i)
-        for (i64 k = 0; k < count; ++k) {
-          const Range span = span_of(rows, i, k);
-          for (i64 j = 0; y >= span.first && y < span.end() && j < fold; ++j)
-            write(line, span_of(columns, j, k), channels, repeated(shares[b * boxes + (i * fold + j) * count + k]), Write::add);
-        }
-    }
-  });
+  parallel_for(dx.shape[0] * height, grain_for(8 * dx.shape[2] * padded(channels.count)),
+               [&](i64 begin, i64 end) {
+                 for (i64 row = begin; row < end; ++row) {
+                   const i64 b = row / height, y = row % height;
+                   const View line = dx[b][y];
+                   for (i64 i = 0; i < fold; ++i)
+                     for (i64 k = 0; k < count; ++k) {
+                       const Range span = span_of(rows, i, k);
+                       for (i64 j = 0; y >= span.first && y < span.end() && j < fold; ++j)
+                         write(line, span_of(columns, j, k), channels,
+                               repeated(shares[b * boxes + (i * fold + j) * count + k]),
+                               Write::add);
+                     }
+                 }
+               });
 }
 
 }  // namespace scanfuse

@@ -134,74 +134,91 @@ void cluster_match(const View& scores, const View& indices, const View& norms, c
   const i64 keys = key_weight ? key_weight.shape[0] : channels.count, depth = keys / heads;
   const Scratch key_matrix = read_all(key_weight), key_shift = read_all(key_bias);
 
-  parallel_for(shares.count, shares.grain((rows + 8 + (key_weight ? keys : 0)) * channels.count), [&](i64 begin, i64 end) {
-    const Scratch spare(kBlock, channels.count), lanes(channels.count, kBlock), dots(rows, kBlock),
-        key(key_weight ? depth : 0, kBlock);
-    RegionMatrix probe(probes);
-    Lookahead ahead;
-  const auto match = [&](const Block& block) {
-      const i64 count = block.pixels.count;
-      const View map = block.of(x);
-      transpose(lanes, borrow(map, block.pixels, channels, spare), count, channels.count);
-      ahead.clear();
-      ahead.add(map, scanfuse::block(block.pixels.end(), kBlock, block.region.pixels()), channels);
-      ahead.spread_over(gemm_turns(rows + (norms && key_weight ? keys : 0), channels.count, count));
-      probe.load_for(block);
-      if (probe_bias) fill_rows(dots, rows, probe_bias[block.b][block.index].as<float>(), probe_bias.stride[2]);
-      gemm(dots, probe, lanes, rows, channels.count, count, probe_bias ? Tile(dots) : Tile{}, &ahead);
+  parallel_for(
+      shares.count, shares.grain((rows + 8 + (key_weight ? keys : 0)) * channels.count),
+      [&](i64 begin, i64 end) {
+        const Scratch spare(kBlock, channels.count), lanes(channels.count, kBlock),
+            dots(rows, kBlock), key(key_weight ? depth : 0, kBlock);
+        RegionMatrix probe(probes);
+        Lookahead ahead;
+        const auto match = [&](const Block& block) {
+          const i64 count = block.pixels.count;
+          const View map = block.of(x);
+          transpose(lanes, borrow(map, block.pixels, channels, spare), count, channels.count);
+          ahead.clear();
+          ahead.add(map, scanfuse::block(block.pixels.end(), kBlock, block.region.pixels()),
+                    channels);
+          ahead.spread_over(
+              gemm_turns(rows + (norms && key_weight ? keys : 0), channels.count, count));
+          probe.load_for(block);
+          if (probe_bias)
+            fill_rows(dots, rows, probe_bias[block.b][block.index].as<float>(),
+                      probe_bias.stride[2]);
+          gemm(dots, probe, lanes, rows, channels.count, count, probe_bias ? Tile(dots) : Tile{},
+               &ahead);
 
-      alignas(64) float values[kBlock];
-      IntVec winners[kBlock / kLanes];
-      auto* const chosen = reinterpret_cast<std::int32_t*>(winners);
-      for (i64 head = 0; head < heads; ++head) {
-        const Tile own = dots.from(head * centroids);
-        if (norms) {
-          if (key_weight) gemm(key, key_matrix.from(head * depth), lanes, depth, channels.count, count, {}, &ahead);
-          const Tile f = key_weight ? Tile(key) : lanes.from(head * depth);
-          Vec squares[kBlock / kLanes] = {};
-          for (i64 i = 0; i < depth; ++i) {
-            const float shift = key_bias ? key_shift.data[head * depth + i] : 0.f;
-  SF_UNROLL for (int j = 0; j < kBlock / kLanes; ++j) {
-              const Vec v = load(f[i] + j * kLanes) + shift;
-              squares[j] += v * v;
+          alignas(64) float values[kBlock];
+          IntVec winners[kBlock / kLanes];
+          auto* const chosen = reinterpret_cast<std::int32_t*>(winners);
+          for (i64 head = 0; head < heads; ++head) {
+            const Tile own = dots.from(head * centroids);
+            if (norms) {
+              if (key_weight)
+                gemm(key, key_matrix.from(head * depth), lanes, depth, channels.count, count, {},
+                     &ahead);
+              const Tile f = key_weight ? Tile(key) : lanes.from(head * depth);
+              Vec squares[kBlock / kLanes] = {};
+              for (i64 i = 0; i < depth; ++i) {
+                const float shift = key_bias ? key_shift.data[head * depth + i] : 0.f;
+                SF_UNROLL
+                for (int j = 0; j < kBlock / kLanes; ++j) {
+                  const Vec v = load(f[i] + j * kLanes) + shift;
+                  squares[j] += v * v;
+                }
+              }
+              for (i64 p = 0; p < count; p += kLanes)
+                store(values + p, max(splat(kNormFloor), sqrt(squares[p / kLanes])));
+              for_vectors(centroids, count, [&](i64 k, i64 p) {
+                store(own[k] + p, load(own[k] + p) / load(values + p));
+              });
+              block.put(norms[block.b][head], values);
             }
-          }
-          for (i64 p = 0; p < count; p += kLanes) store(values + p, max(splat(kNormFloor), sqrt(squares[p / kLanes])));
-          for_vectors(centroids, count, [&](i64 k, i64 p) { store(own[k] + p, load(own[k] + p) / load(values + p)); });
-          block.put(norms[block.b][head], values);
-        }
-        if (!indices) {
-          for (i64 k = 0; k < centroids; ++k) block.put(scores[block.b][head * centroids + k], own[k]);
-          continue;
-        }
-        if (signs) {
-          const float sign = signs.as<float>()[block.index * signs.stride[0]];
-          for (i64 p = 0; p < count; p += kLanes) {
-            Vec best = load(own[0] + p);
-            IntVec index{};
-            for (i64 k = 1; k < centroids; ++k) {
-              const IntVec wins = load(own[k] + p) * sign > best * sign;
-              best = wins ? load(own[k] + p) : best, index = wins ? IntVec{} + int(k) : index;
+            if (!indices) {
+              for (i64 k = 0; k < centroids; ++k)
+                block.put(scores[block.b][head * centroids + k], own[k]);
+              continue;
             }
-            store(values + p, best), winners[p / kLanes] = index;
+            if (signs) {
+              const float sign = signs.as<float>()[block.index * signs.stride[0]];
+              for (i64 p = 0; p < count; p += kLanes) {
+                Vec best = load(own[0] + p);
+                IntVec index{};
+                for (i64 k = 1; k < centroids; ++k) {
+                  const IntVec wins = load(own[k] + p) * sign > best * sign;
+                  best = wins ? load(own[k] + p) : best, index = wins ? IntVec{} + int(k) : index;
+                }
+                store(values + p, best), winners[p / kLanes] = index;
+              }
+              block.put(indices[block.b][head], chosen);
+            } else {
+              block.get(chosen, indices[block.b][head]);
+              for (i64 p = 0; p < count; ++p)
+                values[p] = chosen[p] >= 0 && chosen[p] < centroids ? own[chosen[p]][p] : 0.f;
+            }
+            block.put(scores[block.b][head], values);
           }
-          block.put(indices[block.b][head], chosen);
-        } else {
-          block.get(chosen, indices[block.b][head]);
-          for (i64 p = 0; p < count; ++p) values[p] = chosen[p] >= 0 && chosen[p] < centroids ? own[chosen[p]][p] : 0.f;
-        }
-        block.put(scores[block.b][head], values);
-      }
-    };
-    for (i64 share = begin; share < end; ++share) shares.visit(share, match);
-  });
+        };
+        for (i64 share = begin; share < end; ++share) shares.visit(share, match);
+      });
 }
 
-void cluster_gather(const View& sums, const View& totals, const View& x, const View& scores, const View& indices, i64 fold) {
+void cluster_gather(const View& sums, const View& totals, const View& x, const View& scores,
+                    const View& indices, i64 fold) {
   const Shares shares(x, fold);
   const Range channels = all_columns(x);
   const i64 rows = sums.shape[2], total_column = padded(channels.count);
-  const Scratch parts(shares.count * rows, total_column + kLanes);  // each row ends with its total, lane by lane
+  const Scratch parts(shares.count * rows,
+                      total_column + kLanes);  // each row ends with its total, lane by lane
 
   parallel_for(shares.count, shares.grain((rows + 8) * channels.count), [&](i64 begin, i64 end) {
     const Scratch spare(kBlock, channels.count), dense(rows, kBlock), recent(rows, channels.count);
@@ -210,25 +227,34 @@ void cluster_gather(const View& sums, const View& totals, const View& x, const V
       std::fill(part[0], part[rows], 0.f);
       shares.visit(share, [&](const Block& block) {
         read_scores(dense, block, scores, indices, rows);
-        gemm(recent, dense, borrow(block.of(x), block.pixels, channels, spare), rows, block.pixels.count, channels.count);
-        for_vectors(rows, channels.count, [&](i64 row, i64 c) { add_to(part[row] + c, load(recent[row] + c)); });
-        for_vectors(rows, kBlock, [&](i64 row, i64 p) { add_to(part[row] + total_column, load(dense[row] + p)); });
+        gemm(recent, dense, borrow(block.of(x), block.pixels, channels, spare), rows,
+             block.pixels.count, channels.count);
+        for_vectors(rows, channels.count,
+                    [&](i64 row, i64 c) { add_to(part[row] + c, load(recent[row] + c)); });
+        for_vectors(rows, kBlock, [&](i64 row, i64 p) {
+          add_to(part[row] + total_column, load(dense[row] + p));
+        });
       });
     }
   });
 
-  parallel_for(shares.count / shares.per_region, grain_for(8 * shares.per_region * rows * parts.pitch), [&](i64 begin, i64 end) {
-    for (i64 i = begin; i < end; ++i) {
-      const Tile first = parts.from(i * shares.per_region * rows);
-      add_up_rows({first.data, rows * parts.pitch}, shares.per_region, rows * parts.pitch);
-      write_all(sums[i / (fold * fold)][i % (fold * fold)], first);
-      const View total = totals[i / (fold * fold)][i % (fold * fold)];
-      for (i64 row = 0; row < rows; ++row) total.as<float>()[row * total.stride[0]] = sum_lanes(load(first[row] + total_column))[0];
-    }
-  });
+  parallel_for(shares.count / shares.per_region,
+               grain_for(8 * shares.per_region * rows * parts.pitch), [&](i64 begin, i64 end) {
+                 for (i64 i = begin; i < end; ++i) {
+                   const Tile first = parts.from(i * shares.per_region * rows);
+                   add_up_rows({first.data, rows * parts.pitch}, shares.per_region,
+                               rows * parts.pitch);
+                   write_all(sums[i / (fold * fold)][i % (fold * fold)], first);
+                   const View total = totals[i / (fold * fold)][i % (fold * fold)];
+                   for (i64 row = 0; row < rows; ++row)
+                     total.as<float>()[row * total.stride[0]] =
+                         sum_lanes(load(first[row] + total_column))[0];
+                 }
+               });
 }
 
-void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices, i64 fold, bool add) {
+void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices,
+                    i64 fold, bool add) {
   if (!add) advise_huge_pages(out);
   const Shares shares(out, fold);
   const i64 rows = weights.shape[2], channels = weights.shape[3];
@@ -241,21 +267,25 @@ void cluster_spread(const View& out, const View& weights, const View& scores, co
         read_scores(dense, block, scores, indices, rows);
         const View map = block.of(out);
         const Destination result(map, block.pixels, spare);
-        gemm(result, Left::transposed(dense), matrix, block.pixels.count, rows, channels, starting_point(result, add ? map : View{}, block.pixels, nullptr));
+        gemm(result, Left::transposed(dense), matrix, block.pixels.count, rows, channels,
+             starting_point(result, add ? map : View{}, block.pixels, nullptr));
         result.commit();
       });
   });
 }
 
-void cluster_keys_backward(const View& dx, const View& dweight, const View& dbias, const View& x, const View& weight, const View& bias, const View& factors) {
+void cluster_keys_backward(const View& dx, const View& dweight, const View& dbias, const View& x,
+                           const View& weight, const View& bias, const View& factors) {
   const PixelBlocks blocks(x);
   const Range channels = all_columns(x), heads = all_columns(factors);
   const i64 keys = weight.shape[0], depth = keys / heads.count;
   const PackedMatrix to_keys(transposed(weight)), from_keys(weight);
   const Scratch shift = read_all(bias), head_of = Scratch::zeros(heads.count, keys);
-  for (i64 head = 0; head < heads.count; ++head) std::fill_n(head_of[head] + head * depth, depth, 1.f);
+  for (i64 head = 0; head < heads.count; ++head)
+    std::fill_n(head_of[head] + head * depth, depth, 1.f);
   const auto run = [&](Sums& sums, i64 begin, i64 end) {
-    const Scratch spare(blocks.largest, channels.count), by_head(blocks.largest, heads.count), by_key(blocks.largest, keys), key(blocks.largest, keys);
+    const Scratch spare(blocks.largest, channels.count), by_head(blocks.largest, heads.count),
+        by_key(blocks.largest, keys), key(blocks.largest, keys);
     Lookahead ahead;
     blocks.visit(begin, end, [&](i64 b, Range pixels) {
       const i64 rows = pixels.count;
@@ -264,15 +294,20 @@ void cluster_keys_backward(const View& dx, const View& dweight, const View& dbia
       gemm(key, values, to_keys, rows, channels.count, keys, repeated(shift.data), &ahead);
       read(factors[b], pixels, heads, by_head);
       gemm(by_key, by_head, head_of, rows, heads.count, keys);
-      for_vectors(rows, keys, [to = Tile(key), by = Tile(by_key)](i64 p, i64 c) { store(to[p] + c, load(to[p] + c) * load(by[p] + c)); });
+      for_vectors(rows, keys, [to = Tile(key), by = Tile(by_key)](i64 p, i64 c) {
+        store(to[p] + c, load(to[p] + c) * load(by[p] + c));
+      });
       sums[0].add_products(key, values, rows);
       sums[1].add_rows(key, rows);
       const Destination result(dx[b], pixels, spare);
-      gemm(result, key, from_keys, rows, keys, channels.count, starting_point(result, dx[b], pixels, nullptr));
+      gemm(result, key, from_keys, rows, keys, channels.count,
+           starting_point(result, dx[b], pixels, nullptr));
       result.commit();
     });
   };
-  const Sums totals = parallel_sums(blocks.count, grain_for(3 * blocks.largest * keys * padded(channels.count)), {{keys, channels.count}, {1, keys}}, run);
+  const Sums totals =
+      parallel_sums(blocks.count, grain_for(3 * blocks.largest * keys * padded(channels.count)),
+                    {{keys, channels.count}, {1, keys}}, run);
   write_all(dweight, totals[0]), write_all(dbias, totals[1]);
 }
 

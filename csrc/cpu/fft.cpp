@@ -53,17 +53,22 @@ void small_radix(float* data, i64 blocks, i64 gap, const float* twiddles) {
     for (i64 j = 0; j < gap; ++j) {
       float* const first = data + j * Fft::kPitch;
       Complex x[Radix];
-  SF_UNROLL for (int q = 0; q < Radix; ++q) x[q] = Complex::at(first + q * step);
+      SF_UNROLL
+      for (int q = 0; q < Radix; ++q) x[q] = Complex::at(first + q * step);
       butterfly(x);
-      if (j > 0) SF_UNROLL for (int k = 1; k < Radix; ++k) x[k] = x[k].times(twiddles + 2 * (j * Radix + k));
-      SF_UNROLL for (int k = 0; k < Radix; ++k) x[k].put(first + k * step);
+      if (j > 0) SF_UNROLL
+      for (int k = 1; k < Radix; ++k) x[k] = x[k].times(twiddles + 2 * (j * Radix + k));
+      SF_UNROLL
+      for (int k = 0; k < Radix; ++k) x[k].put(first + k * step);
     }
 }
 
 // Points q and −q enter as their sum, times cosines, and their difference, times sines.
-void odd_radix(float* data, i64 blocks, i64 gap, const float* twiddles, i64 radix, Tile cosines, Tile sines, float* spare) {
+void odd_radix(float* data, i64 blocks, i64 gap, const float* twiddles, i64 radix, Tile cosines,
+               Tile sines, float* spare) {
   const i64 step = gap * Fft::kPitch, half = radix / 2;
-  const Tile sums{spare, Fft::kPitch}, differences = sums.from(half + 1), even = differences.from(half), odd = even.from(half + 1);
+  const Tile sums{spare, Fft::kPitch}, differences = sums.from(half + 1),
+                                       even = differences.from(half), odd = even.from(half + 1);
   for (i64 block = 0; block < blocks; ++block, data += radix * step)
     for (i64 j = 0; j < gap; ++j) {
       const Tile x{data + j * Fft::kPitch, step};
@@ -98,7 +103,8 @@ i64 Fft::largest_factor(i64 length) { return length > 1 ? radices(length).back()
 
 std::shared_ptr<const Fft> Fft::of_length(i64 length) {
   thread_local std::shared_ptr<const Fft> recent[4];
-  auto* found = std::find_if(recent, recent + 3, [&](const auto& fft) { return fft && fft->length == length; });
+  auto* found = std::find_if(recent, recent + 3,
+                             [&](const auto& fft) { return fft && fft->length == length; });
   if (!*found || (*found)->length != length) *found = std::make_shared<Fft>(length);
   std::rotate(recent, found, found + 1);
   return recent[0];
@@ -106,16 +112,21 @@ std::shared_ptr<const Fft> Fft::of_length(i64 length) {
 
 Fft::Fft(i64 length) : length(length), frequencies(length), rows(length) {
   std::vector<float> cosine(length), sine(length);
-  for (i64 i = 0; i < length; ++i) cosine[i] = float(std::cos(2 * M_PI * i / length)), sine[i] = float(std::sin(2 * M_PI * i / length));
+  for (i64 i = 0; i < length; ++i)
+    cosine[i] = float(std::cos(2 * M_PI * i / length)),
+    sine[i] = float(std::sin(2 * M_PI * i / length));
   i64 size = length;
   for (const i64 radix : radices(length)) {
     const i64 gap = size / radix, blocks = length / size, order = radix > 5 ? radix / 2 + 1 : 0;
     Stage stage{radix, {}, Scratch(order, order), Scratch(order, order)};
     for (i64 j = 0; j < gap; ++j)
-      for (i64 k = 0; k < radix; ++k) stage.twiddles.insert(stage.twiddles.end(), {cosine[j * k * blocks], -sine[j * k * blocks]});
+      for (i64 k = 0; k < radix; ++k)
+        stage.twiddles.insert(stage.twiddles.end(),
+                              {cosine[j * k * blocks], -sine[j * k * blocks]});
     for (i64 k = 0; k < order; ++k)
       for (i64 q = 0, turn = 0; q < order; ++q, turn += k - (turn + k >= radix ? radix : 0))
-        stage.cosines[k][q] = cosine[turn * gap * blocks], stage.sines[k][q] = sine[turn * gap * blocks];
+        stage.cosines[k][q] = cosine[turn * gap * blocks],
+        stage.sines[k][q] = sine[turn * gap * blocks];
     for (i64 row = 0; row < length; ++row) frequencies[row] += row % size / gap * blocks;
     stages_.push_back(std::move(stage));
     size = gap;
@@ -134,10 +145,12 @@ void Fft::run_stage(std::size_t index, float* data, i64 size, float* spare) cons
       case 3: small_radix<3>(data, blocks, gap, twiddles); break;
       case 4: small_radix<4>(data, blocks, gap, twiddles); break;
       case 5: small_radix<5>(data, blocks, gap, twiddles); break;
-      default: odd_radix(data, blocks, gap, twiddles, stage.radix, stage.cosines, stage.sines, spare);
+      default:
+        odd_radix(data, blocks, gap, twiddles, stage.radix, stage.cosines, stage.sines, spare);
     }
     if (size * kPitch * sizeof(float) > 24 << 10) {
-      for (i64 k = 0; k < stage.radix; ++k) run_stage(index + 1, data + k * gap * kPitch, gap, spare);
+      for (i64 k = 0; k < stage.radix; ++k)
+        run_stage(index + 1, data + k * gap * kPitch, gap, spare);
       return;
     }
     blocks *= stage.radix, size = gap;

@@ -138,15 +138,19 @@ class Pass {
       const Tile out = values.from(0, stage.column), vectors = stage.vectors;
       for (i64 p = 0; p < pixels.count; ++p) {
         Vec f[8];
-    SF_UNROLL for (int i = 0; i < 8; ++i) f[i] = splat(factors[p][i]);
+        SF_UNROLL
+        for (int i = 0; i < 8; ++i) f[i] = splat(factors[p][i]);
         const Tile corners{table[pixels.patch[p]] + stage.column, kPatches * table.pitch};
         for (i64 c = 0, width = stage.width; c < width; c += kLanes) {
           Vec sum = load(vectors[4] + c);
-          SF_UNROLL for (int i = 0; i < 4; ++i) sum += f[i] * load(corners[i] + c) + f[4 + i] * load(vectors[i] + c);
+          SF_UNROLL
+          for (int i = 0; i < 4; ++i)
+            sum += f[i] * load(corners[i] + c) + f[4 + i] * load(vectors[i] + c);
           store(out[p] + c, sum);
         }
       }
-      if (stage.column > 0) gemm(out, values, stage.earlier, pixels.count, stage.column, stage.width, out);
+      if (stage.column > 0)
+        gemm(out, values, stage.earlier, pixels.count, stage.column, stage.width, out);
       if (&stage != &stages.back()) activate(out, pixels.count, stage.width);
     }
   }
@@ -154,19 +158,26 @@ class Pass {
 
 }  // namespace
 
-void head_moments(const View& moments, const View& features, const Axis& rows, const Axis& columns, const std::vector<View>& stages) {
+void head_moments(const View& moments, const View& features, const Axis& rows, const Axis& columns,
+                  const std::vector<View>& stages) {
   const Pass pass(features, rows, columns, stages);
-  const i64 heads = moments.shape[1], depth = moments.shape[3], pitch = stages.back().shape[2] / (2 * heads);
+  const i64 heads = moments.shape[1], depth = moments.shape[3],
+            pitch = stages.back().shape[2] / (2 * heads);
   for (i64 b = 0; b < features.shape[0]; ++b) {
     Sums sums;
-    for (i64 slot = 0; slot < pass.slots.slots; ++slot) sums.emplace_back(heads * (depth + 2), depth);
+    for (i64 slot = 0; slot < pass.slots.slots; ++slot)
+      sums.emplace_back(heads * (depth + 2), depth);
     pass.run(b, [&](i64 slot, const Pixels& pixels, Tile values) {
       float factors[kPixels];
       for (i64 head = 0; head < heads; ++head) {
-        const Tile sum = sums[slot].from(head * (depth + 2)), k = values.from(0, 2 * head * pitch), v = k.from(0, pitch);
+        const Tile sum = sums[slot].from(head * (depth + 2)), k = values.from(0, 2 * head * pitch),
+                   v = k.from(0, pitch);
         for (const Tile t : {k, v}) {
-          for_row_sums(pixels.count, depth, [=](i64 p, i64 c) { return load(t[p] + c) * load(t[p] + c); },
-                       [&](i64 p, Vec squares) { store(factors + p, 1.f / (sqrt(squares / float(depth - 1)) + 1e-5f)); });
+          for_row_sums(
+              pixels.count, depth, [=](i64 p, i64 c) { return load(t[p] + c) * load(t[p] + c); },
+              [&](i64 p, Vec squares) {
+                store(factors + p, 1.f / (sqrt(squares / float(depth - 1)) + 1e-5f));
+              });
           for (i64 c = 0; c < depth; c += kLanes) {
             Vec total{};
             for (i64 p = 0; p < pixels.count; ++p) {
@@ -185,8 +196,8 @@ void head_moments(const View& moments, const View& features, const Axis& rows, c
   }
 }
 
-void head_output(const View& out, const View& features, const Axis& rows, const Axis& columns, const std::vector<View>& stages,
-                 const View& weight, const View& bias) {
+void head_output(const View& out, const View& features, const Axis& rows, const Axis& columns,
+                 const std::vector<View>& stages, const View& weight, const View& bias) {
   advise_huge_pages(out);
   const Pass pass(features, rows, columns, stages);
   const i64 width = weight.shape[0], colours = weight.shape[1];
@@ -195,10 +206,14 @@ void head_output(const View& out, const View& features, const Axis& rows, const 
     pass.run(b, [&, image = out[b]](i64, const Pixels& pixels, Tile values) {
       activate(values, pixels.count, width);
       for (i64 colour = 0; colour < colours; ++colour)
-        for_row_sums(pixels.count, width, [&](i64 p, i64 c) { return load(values[p] + c) * load(matrix[colour] + c); }, [&](i64 first, Vec sums) {
-          for (i64 p = first; p < std::min(first + kLanes, pixels.count); ++p)
-            image.as<float>()[pixels.y[p] * image.stride[0] + pixels.x[p] * image.stride[1] + colour * image.stride[2]] = sums[p - first] + shift.data[colour];
-        });
+        for_row_sums(
+            pixels.count, width,
+            [&](i64 p, i64 c) { return load(values[p] + c) * load(matrix[colour] + c); },
+            [&](i64 first, Vec sums) {
+              for (i64 p = first; p < std::min(first + kLanes, pixels.count); ++p)
+                image.as<float>()[pixels.y[p] * image.stride[0] + pixels.x[p] * image.stride[1] +
+                                  colour * image.stride[2]] = sums[p - first] + shift.data[colour];
+            });
     });
 }
 

@@ -17,7 +17,8 @@ struct Term {
   View by_channel, by_pixel;  // a gate on x, if any: (batch, channels) or (batch, pixels)
 };
 void pointwise(const View& out, const std::vector<Term>& terms, const View& residual, bool relu);
-void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>& terms, const View& dy);
+void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>& terms,
+                        const View& dy);
 
 void conv3x3(const View& out, const View& x, const View& weight, const View& bias,
              const View& residual, bool relu, bool flipped);
@@ -40,7 +41,9 @@ struct GateWeights {
 };
 void norm_gate(const View& out, const View& y, const View& x, const Norm& norm,
                const GateWeights& weights, const View& residual);
-void norm_gate_backward(const View& dy, const View& dx, const Norm& dnorm, const GateWeights& grads, const View& y, const View& x, const Norm& norm, const GateWeights& weights, const View& dout);
+void norm_gate_backward(const View& dy, const View& dx, const Norm& dnorm, const GateWeights& grads,
+                        const View& y, const View& x, const Norm& norm, const GateWeights& weights,
+                        const View& dout);
 
 struct WindowWeights {
   View in_weight, in_bias, depthwise, depthwise_bias, out_weight;
@@ -57,7 +60,9 @@ struct Gates {
   View by_channel, by_pixel, pools;
 };
 void modulator_gates(const Gates& gates, const View& x, const ModulatorWeights& weights);
-void modulator_gates_backward(const View& dx, const ModulatorWeights& grads, const View& x, const ModulatorWeights& weights, const Gates& gates, const Gates& dgates);
+void modulator_gates_backward(const View& dx, const ModulatorWeights& grads, const View& x,
+                              const ModulatorWeights& weights, const Gates& gates,
+                              const Gates& dgates);
 
 void cluster_match(const View& scores, const View& indices, const View& norms, const View& x,
                    const View& probes, const View& probe_bias, const View& key_weight,
@@ -66,7 +71,8 @@ void cluster_gather(const View& sums, const View& totals, const View& x, const V
                     const View& indices, i64 fold);
 void cluster_spread(const View& out, const View& weights, const View& scores, const View& indices,
                     i64 fold, bool add);
-void cluster_keys_backward(const View& dx, const View& dweight, const View& dbias, const View& x, const View& weight, const View& bias, const View& factors);
+void cluster_keys_backward(const View& dx, const View& dweight, const View& dbias, const View& x,
+                           const View& weight, const View& bias, const View& factors);
 
 bool has_fft(i64 height, i64 width);
 void rfft_rows(const View& spectrum, const View& x);

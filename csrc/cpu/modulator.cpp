@@ -38,9 +38,12 @@ struct Planes {
   SF_INLINE Vec convolve(i64 row, i64 plane, i64 p, Tile taps) const {
     Vec sums[kSide] = {};
     for_window(row, plane, [&](i64 i, const float* line) {
-    SF_UNROLL for (int j = 0; j < kSide; ++j) sums[j] += load(line + p + j) * (Flipped ? taps[kSide - 1 - i][kSide - 1 - j] : taps[i][j]);
+      SF_UNROLL
+      for (int j = 0; j < kSide; ++j)
+        sums[j] += load(line + p + j) * (Flipped ? taps[kSide - 1 - i][kSide - 1 - j] : taps[i][j]);
     });
-    SF_UNROLL for (int j = 1; j < kSide; ++j) sums[0] += sums[j];
+    SF_UNROLL
+    for (int j = 1; j < kSide; ++j) sums[0] += sums[j];
     return sums[0];
   }
 };
@@ -52,12 +55,15 @@ void for_blocks(const View& x, i64 begin, i64 end, Body body) {
   for (i64 row = begin; row < end; ++row)
     for (i64 first = 0; first < x.shape[2]; first += kPixels) {
       const Range pixels = block(first, kPixels, x.shape[2]);
-      body(row, pixels, borrow(x[row / x.shape[1]][row % x.shape[1]], pixels, all_columns(x), spare));
+      body(row, pixels,
+           borrow(x[row / x.shape[1]][row % x.shape[1]], pixels, all_columns(x), spare));
     }
 }
 
 i64 rows_of(const View& x) { return x.shape[0] * x.shape[1]; }
-i64 row_grain(const View& x) { return grain_for(16 * x.shape[2] * padded(x.shape[3]) + 100 * x.shape[2]); }
+i64 row_grain(const View& x) {
+  return grain_for(16 * x.shape[2] * padded(x.shape[3]) + 100 * x.shape[2]);
+}
 Vec where(IntVec condition, Vec value) { return condition ? value : Vec{}; }
 
 // Fills the planes of means and of maxima. For each vector of channels of each block, calls
@@ -70,14 +76,20 @@ void pool_pixels(const Planes& planes, const View& x, See see) {
       Vec largest[kPixels];
       std::fill_n(largest, padded(pixels.count), splat(kLowest));
       for (i64 c = 0; c < channels; c += kLanes) {
-        const IntVec real = lane_numbers() < int(channels - c);  // a NaN reaches both gates through the means
-        for (i64 p = 0; p < pixels.count; ++p) largest[p] = max(largest[p], real ? load(values[p] + c) : splat(kLowest));
+        const IntVec real =
+            lane_numbers() < int(channels - c);  // a NaN reaches both gates through the means
+        for (i64 p = 0; p < pixels.count; ++p)
+          largest[p] = max(largest[p], real ? load(values[p] + c) : splat(kLowest));
         see(row, c, values.from(0, c), pixels.count);
       }
-      for_row_sums(pixels.count, channels, [&](i64 p, i64 c) { return load(values[p] + c); }, [&](i64 p, Vec sums) {
-        store(planes.at(row, 0) + pixels.first + p, sums / float(channels));
-        store(planes.at(row, 1) + pixels.first + p, reduce_rows([&](int i) { return largest[p + i]; }, [](Vec a, Vec b) { return max(a, b); }));
-      });
+      for_row_sums(
+          pixels.count, channels, [&](i64 p, i64 c) { return load(values[p] + c); },
+          [&](i64 p, Vec sums) {
+            store(planes.at(row, 0) + pixels.first + p, sums / float(channels));
+            store(planes.at(row, 1) + pixels.first + p,
+                  reduce_rows([&](int i) { return largest[p + i]; },
+                              [](Vec a, Vec b) { return max(a, b); }));
+          });
       planes.end_row(row, 0), planes.end_row(row, 1);
     });
   });
@@ -87,26 +99,39 @@ void pool_pixels(const Planes& planes, const View& x, See see) {
 class Excitation {
  public:
   Excitation(const ModulatorWeights& weights, Tile pools, i64 batch)
-      : batch_(batch), narrow_(weights.squeeze.shape[0]), channels_(weights.squeeze.shape[1]), pools_(pools),
-        squeeze_(read_all(transposed(weights.squeeze))), excite_(read_all(transposed(weights.excite))), hidden_(2 * batch, narrow_), joined_(batch, narrow_) {
+      : batch_(batch),
+        narrow_(weights.squeeze.shape[0]),
+        channels_(weights.squeeze.shape[1]),
+        pools_(pools),
+        squeeze_(read_all(transposed(weights.squeeze))),
+        excite_(read_all(transposed(weights.excite))),
+        hidden_(2 * batch, narrow_),
+        joined_(batch, narrow_) {
     gemm(hidden_, pools, squeeze_, 2 * batch, channels_, narrow_);
-    for_vectors(batch, narrow_, [&](i64 b, i64 c) { store(joined_[b] + c, relu(load(hidden_[2 * b] + c)) + relu(load(hidden_[2 * b + 1] + c))); });
+    for_vectors(batch, narrow_, [&](i64 b, i64 c) {
+      store(joined_[b] + c, relu(load(hidden_[2 * b] + c)) + relu(load(hidden_[2 * b + 1] + c)));
+    });
   }
 
   void write_gate(const View& gate) const {
     const Scratch logits(batch_, channels_);
     gemm(logits, joined_, excite_, batch_, narrow_, channels_);
-    for_vectors(batch_, channels_, [&](i64 b, i64 c) { store(logits[b] + c, sigmoid(load(logits[b] + c))); });
+    for_vectors(batch_, channels_,
+                [&](i64 b, i64 c) { store(logits[b] + c, sigmoid(load(logits[b] + c))); });
     write_all(gate, logits);
   }
 
   // Returns the pools' gradient.
-  Scratch backward(const ModulatorWeights& grads, const ModulatorWeights& weights, Tile dlogits) const {
-    const Scratch dweight(narrow_, channels_), djoined(batch_, narrow_), dhidden(2 * batch_, narrow_);
+  Scratch backward(const ModulatorWeights& grads, const ModulatorWeights& weights,
+                   Tile dlogits) const {
+    const Scratch dweight(narrow_, channels_), djoined(batch_, narrow_),
+        dhidden(2 * batch_, narrow_);
     gemm(dweight, Left::transposed(joined_), dlogits, narrow_, batch_, channels_);
     write_all(transposed(grads.excite), dweight);
     gemm(djoined, dlogits, read_all(weights.excite), batch_, channels_, narrow_);
-    for_vectors(2 * batch_, narrow_, [&](i64 row, i64 c) { store(dhidden[row] + c, where(~(load(hidden_[row] + c) <= 0.f), load(djoined[row / 2] + c))); });
+    for_vectors(2 * batch_, narrow_, [&](i64 row, i64 c) {
+      store(dhidden[row] + c, where(~(load(hidden_[row] + c) <= 0.f), load(djoined[row / 2] + c)));
+    });
     gemm(dweight, Left::transposed(dhidden), pools_, narrow_, 2 * batch_, channels_);
     write_all(grads.squeeze, dweight);
     Scratch dpools(2 * batch_, channels_);
@@ -132,7 +157,11 @@ void read_dlogits(Tile out, const View& gate, const View& dgate, Range rows, Ran
 
 // A (batch, pixels) gate of an item, as (H, W).
 View as_plane(const View& gate, i64 b, const View& x) {
-  return {gate[b].data, gate.type, 2, {x.shape[1], x.shape[2]}, {x.shape[2] * gate.stride[1], gate.stride[1]}};
+  return {gate[b].data,
+          gate.type,
+          2,
+          {x.shape[1], x.shape[2]},
+          {x.shape[2] * gate.stride[1], gate.stride[1]}};
 }
 
 }  // namespace
@@ -140,7 +169,8 @@ View as_plane(const View& gate, i64 b, const View& x) {
 void modulator_gates(const Gates& gates, const View& x, const ModulatorWeights& weights) {
   const i64 height = x.shape[1], width = x.shape[2], channels = x.shape[3];
   const Planes planes(2, x);
-  const Scratch sums = Scratch::zeros(rows_of(x), channels), maxima(rows_of(x), channels), taps = read_all(weights.spatial);
+  const Scratch sums = Scratch::zeros(rows_of(x), channels), maxima(rows_of(x), channels),
+                taps = read_all(weights.spatial);
   std::fill(maxima[0], maxima[rows_of(x)], kLowest);
   pool_pixels(planes, x, [&](i64 row, i64 c, Tile values, i64 count) {
     Vec sum{}, most = load(maxima[row] + c);
@@ -151,7 +181,9 @@ void modulator_gates(const Gates& gates, const View& x, const ModulatorWeights& 
   parallel_for(rows_of(x), grain_for(100 * width), [&](i64 begin, i64 end) {
     const Scratch result(1, width);
     for (i64 row = begin; row < end; ++row) {
-      for (i64 p = 0; p < width; p += kLanes) store(result.data + p, sigmoid(planes.convolve<false>(row, 0, p, taps) + planes.convolve<false>(row, 1, p, taps.from(kSide))));
+      for (i64 p = 0; p < width; p += kLanes)
+        store(result.data + p, sigmoid(planes.convolve<false>(row, 0, p, taps) +
+                                       planes.convolve<false>(row, 1, p, taps.from(kSide))));
       write(gates.by_pixel[row / height], {0, 1}, {row % height * width, width}, result);
     }
   });
@@ -159,7 +191,8 @@ void modulator_gates(const Gates& gates, const View& x, const ModulatorWeights& 
   const Scratch pools(2 * x.shape[0], channels);
   for_vectors(x.shape[0], channels, [&](i64 b, i64 c) {
     Vec sum{}, most = splat(kLowest);
-    for (i64 row = b * height; row < (b + 1) * height; ++row) sum += load(sums[row] + c), most = max(most, load(maxima[row] + c));
+    for (i64 row = b * height; row < (b + 1) * height; ++row)
+      sum += load(sums[row] + c), most = max(most, load(maxima[row] + c));
     store(pools[2 * b] + c, sum / float(height * width)), store(pools[2 * b + 1] + c, most);
   });
   write_all(gates.pools, pools);
@@ -167,43 +200,61 @@ void modulator_gates(const Gates& gates, const View& x, const ModulatorWeights& 
 }
 
 // As in PyTorch, values that tie for a maximum share its gradient.
-void modulator_gates_backward(const View& dx, const ModulatorWeights& grads, const View& x, const ModulatorWeights& weights, const Gates& gates, const Gates& dgates) {
+void modulator_gates_backward(const View& dx, const ModulatorWeights& grads, const View& x,
+                              const ModulatorWeights& weights, const Gates& gates,
+                              const Gates& dgates) {
   const i64 height = x.shape[1], width = x.shape[2], channels = x.shape[3];
   const Planes planes(2, x), incoming(1, x);
-  const Scratch taps = read_all(weights.spatial), pooled = read_all(gates.pools), dlogits(x.shape[0], channels), ties = Scratch::zeros(rows_of(x), channels);
+  const Scratch taps = read_all(weights.spatial), pooled = read_all(gates.pools),
+                dlogits(x.shape[0], channels), ties = Scratch::zeros(rows_of(x), channels);
   read_dlogits(dlogits, gates.by_channel, dgates.by_channel, {0, x.shape[0]}, {0, channels});
   const Scratch dpooled = Excitation(weights, pooled, x.shape[0]).backward(grads, weights, dlogits);
   pool_pixels(planes, x, [&](i64 row, i64 c, Tile values, i64 count) {
-    for (i64 p = 0; p < count; ++p) add_to(ties[row] + c, where(load(values[p]) == load(pooled[row / height * 2 + 1] + c), splat(1.f)));
+    for (i64 p = 0; p < count; ++p)
+      add_to(ties[row] + c,
+             where(load(values[p]) == load(pooled[row / height * 2 + 1] + c), splat(1.f)));
   });
   for_vectors(x.shape[0], channels, [&](i64 b, i64 c) {
     Vec count{};
     for (i64 y = 0; y < height; ++y) count += load(ties[b * height + y] + c);
-    store(dpooled[2 * b] + c, load(dpooled[2 * b] + c) / float(height * width)), store(dpooled[2 * b + 1] + c, load(dpooled[2 * b + 1] + c) / count);
+    store(dpooled[2 * b] + c, load(dpooled[2 * b] + c) / float(height * width)),
+        store(dpooled[2 * b + 1] + c, load(dpooled[2 * b + 1] + c) / count);
   });
   for (i64 b = 0; b < x.shape[0]; ++b)
-    read_dlogits({incoming.at(b * height), incoming.values.pitch}, as_plane(gates.by_pixel, b, x), as_plane(dgates.by_pixel, b, x), {0, height}, {0, width});
+    read_dlogits({incoming.at(b * height), incoming.values.pitch}, as_plane(gates.by_pixel, b, x),
+                 as_plane(dgates.by_pixel, b, x), {0, height}, {0, width});
 
   const auto run = [&](Sums& sums, i64 begin, i64 end) {
     LongSum& sum = sums[0];  // the taps' gradient, lane by lane
     const Scratch result(kPixels, channels);
     for_blocks(x, begin, end, [&](i64 row, Range pixels, Tile values) {
       const float *maxima = planes.at(row, 1) + pixels.first, *most = pooled[row / height * 2 + 1];
-      const auto is_largest = [&](i64 p, i64 c) { return (load(values[p] + c) == maxima[p]) & (lane_numbers() < int(channels - c)); };
+      const auto is_largest = [&](i64 p, i64 c) {
+        return (load(values[p] + c) == maxima[p]) & (lane_numbers() < int(channels - c));
+      };
       float dmean[kPixels], dmax[kPixels];
-      for_row_sums(pixels.count, channels, [&](i64 p, i64 c) { return where(is_largest(p, c), splat(1.f)); }, [&](i64 p, Vec count) {
-        store(dmean + p, incoming.convolve<true>(row, 0, pixels.first + p, taps) / float(channels));
-        store(dmax + p, incoming.convolve<true>(row, 0, pixels.first + p, taps.from(kSide)) / count);
-        const Vec dlogit = load(incoming.at(row) + pixels.first + p);
-        for (i64 plane = 0; plane < 2; ++plane)
-          planes.for_window(row, plane, [&](i64 i, const float* line) {
-            SF_UNROLL for (int j = 0; j < kSide; ++j) add_to(sum[plane * kSide + i] + j * kLanes, dlogit * load(line + pixels.first + p + j));
+      for_row_sums(
+          pixels.count, channels, [&](i64 p, i64 c) { return where(is_largest(p, c), splat(1.f)); },
+          [&](i64 p, Vec count) {
+            store(dmean + p,
+                  incoming.convolve<true>(row, 0, pixels.first + p, taps) / float(channels));
+            store(dmax + p,
+                  incoming.convolve<true>(row, 0, pixels.first + p, taps.from(kSide)) / count);
+            const Vec dlogit = load(incoming.at(row) + pixels.first + p);
+            for (i64 plane = 0; plane < 2; ++plane)
+              planes.for_window(row, plane, [&](i64 i, const float* line) {
+                SF_UNROLL
+                for (int j = 0; j < kSide; ++j)
+                  add_to(sum[plane * kSide + i] + j * kLanes,
+                         dlogit * load(line + pixels.first + p + j));
+              });
           });
-      });
       sum.count(pixels.count / kLanes + 1);
       const Tile own = dpooled.from(row / height * 2);
       for_vectors(pixels.count, channels, [&](i64 p, i64 c) {
-        store(result[p] + c, load(own[0] + c) + dmean[p] + where(load(values[p] + c) == load(most + c), load(own[1] + c)) + where(is_largest(p, c), splat(dmax[p])));
+        store(result[p] + c, load(own[0] + c) + dmean[p] +
+                                 where(load(values[p] + c) == load(most + c), load(own[1] + c)) +
+                                 where(is_largest(p, c), splat(dmax[p])));
       });
       write(dx[row / height][row % height], pixels, {0, channels}, result, Write::add);
     });

@@ -49,10 +49,13 @@ void RowNorm::standardise(Tile out, Tile x, i64 rows, float* factors) const {
 
 void RowNorm::scale_and_shift(Tile out, Tile unit, i64 rows) const {
   const float *scale = weight_.data, *shift = bias_.data;
-  for_vectors(rows, channels, [=](i64 p, i64 c) { store(out[p] + c, load(unit[p] + c) * load(scale + c) + load(shift + c)); });
+  for_vectors(rows, channels, [=](i64 p, i64 c) {
+    store(out[p] + c, load(unit[p] + c) * load(scale + c) + load(shift + c));
+  });
 }
 
-void RowNorm::backward(Tile dx, Tile dy, Tile unit, const float* factors, i64 rows, LongSum& dparameters, Tile more) const {
+void RowNorm::backward(Tile dx, Tile dy, Tile unit, const float* factors, i64 rows,
+                       LongSum& dparameters, Tile more) const {
   for (i64 c = 0; c < channels; c += kLanes) {
     const Vec scale = load(weight_.data + c);
     Vec dscale{}, dshift{};
@@ -66,9 +69,13 @@ void RowNorm::backward(Tile dx, Tile dy, Tile unit, const float* factors, i64 ro
   dparameters.count(rows);
   float along[kPixels], mean[kPixels] = {};
   const float share = 1.f / channels;
-  for_row_sums(rows, channels, [=](i64 p, i64 c) { return load(dy[p] + c) * load(unit[p] + c); }, [&](i64 p, Vec total) { store(along + p, total * share); });
+  for_row_sums(
+      rows, channels, [=](i64 p, i64 c) { return load(dy[p] + c) * load(unit[p] + c); },
+      [&](i64 p, Vec total) { store(along + p, total * share); });
   if (centred_)
-    for_row_sums(rows, channels, [=](i64 p, i64 c) { return load(dy[p] + c); }, [&](i64 p, Vec total) { store(mean + p, total * share); });
+    for_row_sums(
+        rows, channels, [=](i64 p, i64 c) { return load(dy[p] + c); },
+        [&](i64 p, Vec total) { store(mean + p, total * share); });
   for_vectors(rows, channels, [&](i64 p, i64 c) {
     const Vec value = (load(dy[p] + c) - mean[p] - load(unit[p] + c) * along[p]) * factors[p];
     store(dx[p] + c, more.data ? value + load(more[p] + c) : value);
@@ -96,17 +103,20 @@ void channel_norm_backward(const View& dx, const View& dweight, const View& dbia
   const RowNorm norm(parameters);
   const Range channels = all_columns(x);
   const auto run = [&](Sums& sums, i64 begin, i64 end) {
-    const Scratch unit(kPixels, channels.count), g(kPixels, channels.count), spare(kPixels, channels.count);
+    const Scratch unit(kPixels, channels.count), g(kPixels, channels.count),
+        spare(kPixels, channels.count);
     float factors[kPixels];
     blocks.visit(begin, end, [&](i64 b, Range pixels) {
       norm.standardise(unit, borrow(x[b], pixels, channels, unit), pixels.count, factors);
       read(dy[b], pixels, channels, g);
       const Destination result(dx[b], pixels, g);
-      norm.backward(result, g, unit, factors, pixels.count, sums[0], extra ? borrow(extra[b], pixels, channels, spare) : Tile{});
+      norm.backward(result, g, unit, factors, pixels.count, sums[0],
+                    extra ? borrow(extra[b], pixels, channels, spare) : Tile{});
       result.commit();
     });
   };
-  const Sums totals = parallel_sums(blocks.count, grain_for(32 * blocks.largest * channels.count), {{2, channels.count}}, run);
+  const Sums totals = parallel_sums(blocks.count, grain_for(32 * blocks.largest * channels.count),
+                                    {{2, channels.count}}, run);
   write_all(dweight, totals[0]), write_all(dbias, totals[0].from(1));
 }
 

@@ -37,7 +37,8 @@ class RowNorm {
   void scale_and_shift(Tile out, Tile unit, i64 rows) const;
   // From the gradient of `apply`'s result, which it overwrites, to that of x, plus any `more`. The
   // two rows of `dparameters` get the weight's and the bias's.
-  void backward(Tile dx, Tile dy, Tile unit, const float* factors, i64 rows, LongSum& dparameters, Tile more = {}) const;
+  void backward(Tile dx, Tile dy, Tile unit, const float* factors, i64 rows, LongSum& dparameters,
+                Tile more = {}) const;
 
   const i64 channels;
 

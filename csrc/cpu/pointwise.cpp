@@ -27,13 +27,15 @@ i64 total_inputs(const std::vector<Term>& terms) {
 template <class Body>
 void for_shared_weights(const std::vector<Term>& terms, const PixelBlocks& blocks, Body body) {
   const i64 each = is_per_item(terms[0]) ? blocks.per_item : blocks.count;
-  for (i64 first = 0; first < blocks.count; first += each) body(first / blocks.per_item, first, each);
+  for (i64 first = 0; first < blocks.count; first += each)
+    body(first / blocks.per_item, first, each);
 }
 
 // One block of a term's map, before and after its gate.
 class Operand {
  public:
-  Operand(i64 rows, i64 channels) : raw_(rows, channels), gated_(rows, channels), gate_(1, std::max(rows, channels)) {}
+  Operand(i64 rows, i64 channels)
+      : raw_(rows, channels), gated_(rows, channels), gate_(1, std::max(rows, channels)) {}
 
   // A map that the last term read is not read again.
   void read(const Term& term, const Term* last, i64 b, Range pixels) {
@@ -50,9 +52,11 @@ class Operand {
     const float* const gate = gate_.data;
     const i64 channels = term_->x.shape[3];
     if (term_->by_channel)
-      for_vectors(rows_, channels, [=](i64 p, i64 c) { store(out[p] + c, load(x[p] + c) * load(gate + c)); });
+      for_vectors(rows_, channels,
+                  [=](i64 p, i64 c) { store(out[p] + c, load(x[p] + c) * load(gate + c)); });
     else if (term_->by_pixel)
-      for_vectors(rows_, channels, [=](i64 p, i64 c) { store(out[p] + c, load(x[p] + c) * gate[p]); });
+      for_vectors(rows_, channels,
+                  [=](i64 p, i64 c) { store(out[p] + c, load(x[p] + c) * gate[p]); });
     else return x;
     return out;
   }
@@ -79,7 +83,8 @@ void copy(const View& out, const View& x) {
   });
 }
 
-void pointwise(const View& out, const std::vector<Term>& terms, const View& residual, bool with_relu) {
+void pointwise(const View& out, const std::vector<Term>& terms, const View& residual,
+               bool with_relu) {
   if (out.data != residual.data) advise_huge_pages(out);
   const PixelBlocks blocks(out);
   const i64 inputs = total_inputs(terms), outputs = out.shape[3];
@@ -95,7 +100,8 @@ void pointwise(const View& out, const std::vector<Term>& terms, const View& resi
       Operand x(blocks.largest, inputs);
       Lookahead ahead;
       blocks.visit(first + begin, first + end, [&](i64 b, Range pixels) {
-        blocks.look_past(ahead, b, pixels, {&terms.front().x, &terms.back().x, &residual, &out}, gemm_turns(kPixels, inputs, outputs));
+        blocks.look_past(ahead, b, pixels, {&terms.front().x, &terms.back().x, &residual, &out},
+                         gemm_turns(kPixels, inputs, outputs));
         const Destination y(out[b], pixels, result);
         Tile start = starting_point(y, residual[b], pixels, bias.data);
         for (std::size_t i = 0; i < terms.size(); ++i, start = y) {
@@ -103,7 +109,9 @@ void pointwise(const View& out, const std::vector<Term>& terms, const View& resi
           gemm(y, x.gated, matrices[i], pixels.count, terms[i].x.shape[3], outputs, start, &ahead);
         }
         if (with_relu)
-          for_vectors(pixels.count, outputs, [tile = Tile(y)](i64 p, i64 c) { store(tile[p] + c, relu(load(tile[p] + c))); });
+          for_vectors(pixels.count, outputs, [tile = Tile(y)](i64 p, i64 c) {
+            store(tile[p] + c, relu(load(tile[p] + c)));
+          });
         y.commit();
       });
     };
@@ -111,7 +119,8 @@ void pointwise(const View& out, const std::vector<Term>& terms, const View& resi
   });
 }
 
-void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>& terms, const View& dy) {
+void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>& terms,
+                        const View& dy) {
   const PixelBlocks blocks(dy);
   const i64 inputs = total_inputs(terms), outputs = dy.shape[3];
   std::vector<std::pair<i64, i64>> shapes;  // of each weight, and then of the bias
@@ -127,13 +136,17 @@ void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>&
   for_shared_weights(terms, blocks, [&](i64 item, i64 first, i64 count) {
     std::vector<PackedMatrix> matrices;
     for (std::size_t i = 0; i < terms.size(); ++i)
-      matrices.push_back(grads[i].x ? PackedMatrix(matrix_of(terms[i].weight, item)) : PackedMatrix());
+      matrices.push_back(grads[i].x ? PackedMatrix(matrix_of(terms[i].weight, item))
+                                    : PackedMatrix());
     const auto run = [&](Sums& sums, i64 begin, i64 end) {
-      const Scratch spare(blocks.largest, outputs), result(blocks.largest, inputs), by_pixel(1, kPixels);
+      const Scratch spare(blocks.largest, outputs), result(blocks.largest, inputs),
+          by_pixel(1, kPixels);
       Operand x(blocks.largest, inputs);
       Lookahead ahead;
       blocks.visit(first + begin, first + end, [&](i64 b, Range pixels) {
-        blocks.look_past(ahead, b, pixels, {&terms.front().x, &terms.back().x, &dy, &grads.front().x}, gemm_turns(outputs, kPixels, inputs));
+        blocks.look_past(ahead, b, pixels,
+                         {&terms.front().x, &terms.back().x, &dy, &grads.front().x},
+                         gemm_turns(outputs, kPixels, inputs));
         const Tile g = borrow(dy[b], pixels, {0, outputs}, spare), dx = result;
         sums.back().add_rows(g, pixels.count);
         for (std::size_t i = 0; i < terms.size(); ++i) {
@@ -143,14 +156,17 @@ void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>&
           if (grad.weight) sums[i].add_products(g, x.gated, pixels.count, &ahead);
           if (!grad.x) continue;
           gemm(dx, g, matrices[i], pixels.count, outputs, channels.count, {}, &ahead);
-          const auto product = [dx, raw = x.raw](i64 p, i64 c) { return load(dx[p] + c) * load(raw[p] + c); };
+          const auto product = [dx, raw = x.raw](i64 p, i64 c) {
+            return load(dx[p] + c) * load(raw[p] + c);
+          };
           for (i64 c = 0; grad.by_channel && c < channels.count; c += kLanes) {
             Vec total{};
             for (i64 p = 0; p < pixels.count; ++p) total += product(p, c);
             store(dgates[i][b * blocks.per_item + pixels.first / kPixels] + c, total);
           }
           if (grad.by_pixel) {
-            for_row_sums(pixels.count, channels.count, product, [&](i64 p, Vec total) { store(by_pixel.data + p, total); });
+            for_row_sums(pixels.count, channels.count, product,
+                         [&](i64 p, Vec total) { store(by_pixel.data + p, total); });
             write(grad.by_pixel[b], {0, 1}, pixels, by_pixel);
           }
           const bool again = i > 0 && is_same(grads[i - 1].x, grad.x);
@@ -158,8 +174,10 @@ void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>&
         }
       });
     };
-    const Sums totals = parallel_sums(count, grain_for(2 * blocks.largest * (outputs + 8) * padded(inputs)), shapes, run);
-    for (std::size_t i = 0; i < terms.size(); ++i) write_all(matrix_of(grads[i].weight, item), totals[i]);
+    const Sums totals = parallel_sums(
+        count, grain_for(2 * blocks.largest * (outputs + 8) * padded(inputs)), shapes, run);
+    for (std::size_t i = 0; i < terms.size(); ++i)
+      write_all(matrix_of(grads[i].weight, item), totals[i]);
     dbias += totals.back();
   });
 

@@ -63,7 +63,8 @@ class Backward : ScanWorker {
     for_vectors(2, rows.count * plan.states, [&](i64 which, i64 i) {
       float* vectors = lane_sums[which] + i * kLanes;
       store(sum.dBC[which] + i, sum_rows([&](int j) { return load(vectors + j * kLanes); }));
-    SF_UNROLL for (int j = 0; j < kLanes; ++j) store(vectors + j * kLanes, Vec{});
+      SF_UNROLL
+      for (int j = 0; j < kLanes; ++j) store(vectors + j * kLanes, Vec{});
     });
   }
 
@@ -85,10 +86,12 @@ class Backward : ScanWorker {
     const i64 count = rows.count;
     read_strip(rows, strip);
     read(of(grads.dy), rows, strip, dy);
-    look_ahead(rows, strip, chunk - 1, {&grads.dy, &grads.out.u, &grads.out.z, plan.in.dt_weight ? &grads.out.z : &grads.out.delta},
+    look_ahead(rows, strip, chunk - 1,
+               {&grads.dy, &grads.out.u, &grads.out.z,
+                plan.in.dt_weight ? &grads.out.z : &grads.out.delta},
                count * ceil_div(strip.count, kLanes) * ceil_div(plan.states, kStateBlock));
-    const Tile u = this->u, delta = this->delta, y = this->y, z = this->z, x = this->x, slope = this->slope, dy = this->dy,
-               dx = this->dx, ddelta = this->ddelta;
+    const Tile u = this->u, delta = this->delta, y = this->y, z = this->z, x = this->x,
+               slope = this->slope, dy = this->dy, dx = this->dx, ddelta = this->ddelta;
     const float* D = parameter(Field::D, strip.first).data;
     const bool gated = bool(plan.in.z), with_softplus = plan.softplus;
 
@@ -109,7 +112,8 @@ class Backward : ScanWorker {
         store(y[t] + c, load(D + c) * load(u[t] + c));
       });
 
-    const Tile from = chunk > 0 ? plan.saved_state(b, k, chunk).from(0, strip.first) : initial.from(0, strip.first - own.first);
+    const Tile from = chunk > 0 ? plan.saved_state(b, k, chunk).from(0, strip.first)
+                                : initial.from(0, strip.first - own.first);
     for_state_blocks<kStateBlock>(0, plan.states, [&](auto size, i64 n) {
       for (i64 c = 0; c < strip.count; c += kLanes) {
         if (plan.scaled) recur<size(), true>(count, strip.first, c, n, from.from(n, c));
@@ -132,7 +136,8 @@ class Backward : ScanWorker {
     }
     write(of(grads.out.u), rows, strip, dx, first_pass ? Write::set : Write::add);
     if (gated) {
-      for_vectors(count, strip.count, [&](i64 t, i64 c) { store(z[t] + c, load(z[t] + c) * load(y[t] + c)); });
+      for_vectors(count, strip.count,
+                  [&](i64 t, i64 c) { store(z[t] + c, load(z[t] + c) * load(y[t] + c)); });
       write(of(grads.out.z), rows, strip, z);
     }
     if (plan.in.dt_weight) {
@@ -140,7 +145,8 @@ class Backward : ScanWorker {
       for (i64 first = 0; first < plan.rank; first += steps) {  // summed apart first, for accuracy
         const i64 height = std::min(steps, plan.rank - first);
         gemm(x, Left::transposed(r.from(0, first)), ddelta, height, count, strip.count);
-        for_vectors(height, strip.count, [&](i64 i, i64 c) { add_to(dweight[first + i] + c, load(x[i] + c)); });
+        for_vectors(height, strip.count,
+                    [&](i64 i, i64 c) { add_to(dweight[first + i] + c, load(x[i] + c)); });
       }
       gemm(dr, ddelta, grads.dt_weights[k].from(strip.first), count, strip.count, plan.rank, dr);
     } else {
@@ -151,11 +157,15 @@ class Backward : ScanWorker {
   // Both sweeps for states [n, n + Size) of one vector of channels.
   template <int Size, bool Scaled>
   __attribute__((noinline)) void recur(i64 count, i64 strip, i64 c, i64 n, Tile from) {
-    const auto rows_of = [&](const ScanParameters& p, Field field) { return p.at(k, field, strip + c).from(n); };
-    const Tile A = rows_of(plan.parameters, Field::A), B_scale = rows_of(plan.parameters, Field::B_scale),
+    const auto rows_of = [&](const ScanParameters& p, Field field) {
+      return p.at(k, field, strip + c).from(n);
+    };
+    const Tile A = rows_of(plan.parameters, Field::A),
+               B_scale = rows_of(plan.parameters, Field::B_scale),
                C_scale = rows_of(plan.parameters, Field::C_scale);
     const Tile kept = carry.from(n, strip + c - own.first), Bs = B.from(0, n), Cs = C.from(0, n);
-    const Tile dB{lane_sums[0] + n * kLanes, plan.states * kLanes}, dC{lane_sums[1] + n * kLanes, dB.pitch};
+    const Tile dB{lane_sums[0] + n * kLanes, plan.states * kLanes},
+        dC{lane_sums[1] + n * kLanes, dB.pitch};
     const Tile past{history.data, 2 * Size * kLanes};
     const float *deltas = delta.data + c, *xs = x.data + c, *dys = dy.data + c;
     float *ys = y.data + c, *dxs = dx.data + c, *ddeltas = ddelta.data + c;
@@ -163,11 +173,14 @@ class Backward : ScanWorker {
     const auto scale = [](Vec v, Tile by, int j) { return Scaled ? v * load(by[j]) : v; };
 
     Vec rate[Size], h[Size], dB_scale[Size] = {}, dC_scale[Size] = {};
-    SF_UNROLL for (int j = 0; j < Size; ++j) h[j] = load(from[j]), rate[j] = load(A[j]);
+    SF_UNROLL
+    for (int j = 0; j < Size; ++j) h[j] = load(from[j]), rate[j] = load(A[j]);
     for (i64 t = 0; t < count; ++t) {
       ahead.request();
-      const Vec step = load(deltas + t * kStrip), xt = load(xs + t * kStrip), dyt = load(dys + t * kStrip);
-      SF_UNROLL for (int j = 0; j < Size; ++j) {
+      const Vec step = load(deltas + t * kStrip), xt = load(xs + t * kStrip),
+                dyt = load(dys + t * kStrip);
+      SF_UNROLL
+      for (int j = 0; j < Size; ++j) {
         const Vec decay = exp2(step * rate[j]);
         store(past[t] + 2 * j * kLanes, h[j]);
         store(past[t] + (2 * j + 1) * kLanes, decay);
@@ -177,27 +190,33 @@ class Backward : ScanWorker {
       }
       if (gated) {
         Vec sum = load(ys + t * kStrip);
-        SF_UNROLL for (int j = 0; j < Size; ++j) sum += scale(splat(Cs[t][j]), C_scale, j) * h[j];
+        SF_UNROLL
+        for (int j = 0; j < Size; ++j) sum += scale(splat(Cs[t][j]), C_scale, j) * h[j];
         store(ys + t * kStrip, sum);
       }
     }
 
     Vec later[Size], dA[Size] = {};
-    SF_UNROLL for (int j = 0; j < Size; ++j) later[j] = load(kept[j]);
+    SF_UNROLL
+    for (int j = 0; j < Size; ++j) later[j] = load(kept[j]);
     for (i64 t = count - 1; t >= 0; --t) {
-      const Vec step = load(deltas + t * kStrip), xt = load(xs + t * kStrip), dyt = load(dys + t * kStrip);
+      const Vec step = load(deltas + t * kStrip), xt = load(xs + t * kStrip),
+                dyt = load(dys + t * kStrip);
       Vec dxt = load(dxs + t * kStrip), dstep = load(ddeltas + t * kStrip);
-      SF_UNROLL for (int j = 0; j < Size; ++j) {
-        const Vec dh = scan_step_backward(later[j], load(past[t] + 2 * j * kLanes), load(past[t] + (2 * j + 1) * kLanes), rate[j],
-                                          scale(splat(Bs[t][j]), B_scale, j), scale(splat(Cs[t][j]), C_scale, j), step, dyt, dxt,
-                                          dstep, dA[j]);
+      SF_UNROLL
+      for (int j = 0; j < Size; ++j) {
+        const Vec dh = scan_step_backward(
+            later[j], load(past[t] + 2 * j * kLanes), load(past[t] + (2 * j + 1) * kLanes), rate[j],
+            scale(splat(Bs[t][j]), B_scale, j), scale(splat(Cs[t][j]), C_scale, j), step, dyt, dxt,
+            dstep, dA[j]);
         add_to(dB[t] + j * kLanes, scale(xt, B_scale, j) * dh);
         if constexpr (Scaled) dB_scale[j] += xt * dh * Bs[t][j];
       }
       store(dxs + t * kStrip, dxt);
       store(ddeltas + t * kStrip, dstep);
     }
-    SF_UNROLL for (int j = 0; j < Size; ++j) {
+    SF_UNROLL
+    for (int j = 0; j < Size; ++j) {
       store(kept[j], later[j]);
       add_to(rows_of(dparameters, Field::A)[j], dA[j]);
       if constexpr (Scaled) {
@@ -214,7 +233,8 @@ class Backward : ScanWorker {
 };
 
 // Each worker has all the channels of its sequences, and so needs no other.
-void run_whole_sequences(const ScanPlan& plan, const Gradients& grads, std::vector<ScanParameters>& dparameters) {
+void run_whole_sequences(const ScanPlan& plan, const Gradients& grads,
+                         std::vector<ScanParameters>& dparameters) {
   const Slots slots(plan.jobs, plan.grain(3));
   dparameters.resize(slots.slots);
   slots.run([&](i64 slot, i64 begin, i64 end) {
@@ -223,24 +243,28 @@ void run_whole_sequences(const ScanPlan& plan, const Gradients& grads, std::vect
     for (i64 job = begin; job < end; ++job)
       for (i64 pass = 0; pass < plan.passes; ++pass) {
         worker.begin_pass(job, pass, 0);
-        for (i64 chunk = plan.chunks - 1; chunk >= 0; --chunk) worker.run_chunk(chunk), worker.write_sums(chunk);
+        for (i64 chunk = plan.chunks - 1; chunk >= 0; --chunk)
+          worker.run_chunk(chunk), worker.write_sums(chunk);
         worker.end_pass();
       }
   });
 }
 
 // Workers share a sequence's channels, and add up their sums after each segment of it.
-void run_shared_sequences(const ScanPlan& plan, const Gradients& grads, std::vector<ScanParameters>& dparameters) {
+void run_shared_sequences(const ScanPlan& plan, const Gradients& grads,
+                          std::vector<ScanParameters>& dparameters) {
   std::vector<Backward> workers;
   for (i64 job = 0; job < plan.jobs; ++job) dparameters.emplace_back(grads.out);
   for (i64 task = 0; task < plan.jobs * plan.parts; ++task)
-    workers.emplace_back(plan, grads, dparameters[task / plan.parts], std::min(kSegment, plan.chunks));
+    workers.emplace_back(plan, grads, dparameters[task / plan.parts],
+                         std::min(kSegment, plan.chunks));
   for (i64 pass = 0; pass < plan.passes; ++pass)
     for (i64 top = plan.chunks; top > 0; top -= kSegment) {
       const i64 bottom = std::max<i64>(0, top - kSegment);
       parallel_for(i64(workers.size()), 1, [&](i64 begin, i64 end) {
         for (i64 task = begin; task < end; ++task) {
-          if (top == plan.chunks) workers[task].begin_pass(task / plan.parts, pass, task % plan.parts);
+          if (top == plan.chunks)
+            workers[task].begin_pass(task / plan.parts, pass, task % plan.parts);
           for (i64 chunk = top - 1; chunk >= bottom; --chunk) workers[task].run_chunk(chunk);
           if (bottom == 0) workers[task].end_pass();
         }
@@ -261,8 +285,8 @@ void run_shared_sequences(const ScanPlan& plan, const Gradients& grads, std::vec
 
 }  // namespace
 
-void scan_backward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& saved, const View& dy,
-                   const View& dlast, const ScanTensors& out) {
+void scan_backward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& saved,
+                   const View& dy, const View& dlast, const ScanTensors& out) {
   for (const View* gradient : {&out.u, &out.delta, &out.z}) advise_huge_pages(*gradient);
   const ScanPlan plan(inputs, walk, softplus, saved);
   Gradients grads{dy, dlast, out, {}};
@@ -270,7 +294,8 @@ void scan_backward(const ScanTensors& inputs, const Walk& walk, bool softplus, c
     for (i64 k = 0; k < plan.directions; ++k) grads.dt_weights.emplace_back(inputs.dt_weight[k]);
   std::vector<ScanParameters> dparameters;
   (plan.parts == 1 ? run_whole_sequences : run_shared_sequences)(plan, grads, dparameters);
-  for (std::size_t i = 1; i < dparameters.size(); ++i) dparameters[0].values += dparameters[i].values;
+  for (std::size_t i = 1; i < dparameters.size(); ++i)
+    dparameters[0].values += dparameters[i].values;
   dparameters[0].write_tensors();
 }
 

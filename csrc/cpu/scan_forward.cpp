@@ -65,19 +65,22 @@ class Forward : ScanWorker {
     const float *deltas = delta.data + c, *xs = u.data + c;
     float* ys = y.data + c;
     Vec h[Size], rate[Size];
-    SF_UNROLL for (int j = 0; j < Size; ++j) h[j] = load(kept[j]), rate[j] = load(A[j]);
+    SF_UNROLL
+    for (int j = 0; j < Size; ++j) h[j] = load(kept[j]), rate[j] = load(A[j]);
     for (i64 t = 0; t < count; ++t) {
       ahead.request();
       const Vec step = load(deltas + t * kStrip), x = load(xs + t * kStrip);
       Vec sum = load(ys + t * kStrip);
-      SF_UNROLL for (int j = 0; j < Size; ++j) {
+      SF_UNROLL
+      for (int j = 0; j < Size; ++j) {
         const Vec Bj = splat(Bs[t][j]), Cj = splat(Cs[t][j]);
         h[j] = scan_step(h[j], exp2(step * rate[j]), Scaled ? Bj * load(B_scale[j]) : Bj, x);
         sum += (Scaled ? Cj * load(C_scale[j]) : Cj) * h[j];
       }
       store(ys + t * kStrip, sum);
     }
-    SF_UNROLL for (int j = 0; j < Size; ++j) store(kept[j], h[j]);
+    SF_UNROLL
+    for (int j = 0; j < Size; ++j) store(kept[j], h[j]);
   }
 
   const View &out, &last;
@@ -86,15 +89,16 @@ class Forward : ScanWorker {
 
 }  // namespace
 
-void scan_forward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& y, const View& last,
-                  const View& saved) {
+void scan_forward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& y,
+                  const View& last, const View& saved) {
   advise_huge_pages(y);
   advise_huge_pages(saved);
   const ScanPlan plan(inputs, walk, softplus, saved);
   parallel_for(plan.jobs * plan.parts, plan.parts > 1 ? 1 : plan.grain(1), [&](i64 begin, i64 end) {
     Forward worker(plan, y, last);
     for (i64 task = begin; task < end; ++task)
-      for (i64 pass = 0; pass < plan.passes; ++pass) worker.run(task / plan.parts, pass, task % plan.parts);
+      for (i64 pass = 0; pass < plan.passes; ++pass)
+        worker.run(task / plan.parts, pass, task % plan.parts);
   });
 }
 

@@ -68,7 +68,8 @@ SF_INLINE Vec sqrt(Vec x) {
 #elif defined(__AVX2__)
   return _mm256_sqrt_ps(x);
 #else
-  SF_UNROLL for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  SF_UNROLL
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
 #endif
 }
@@ -97,7 +98,8 @@ SF_INLINE Vec interleave(Vec a, Vec b) {
 
 template <int Span = 1>
 SF_INLINE void transpose(Vec (&rows)[kLanes]) {
-  SF_UNROLL for (int i = 0; i < kLanes; ++i) {
+  SF_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
     if (i & Span) continue;
     const Vec a = rows[i], b = rows[i + Span];
     rows[i] = detail::interleave<Span, false>(a, b);
@@ -113,7 +115,8 @@ SF_INLINE Vec reduce_rows(Row row, Combine combine, int first = 0) {
     return row(first);
   } else {
     constexpr int kHalf = Count / 2;
-    const Vec a = reduce_rows<kHalf>(row, combine, first), b = reduce_rows<kHalf>(row, combine, first + kHalf);
+    const Vec a = reduce_rows<kHalf>(row, combine, first),
+              b = reduce_rows<kHalf>(row, combine, first + kHalf);
     return combine(detail::interleave<kHalf, false>(a, b), detail::interleave<kHalf, true>(a, b));
   }
 }

@@ -180,7 +180,9 @@ void spectral_mix_backward(const View& dspectrum, const View& dweight, const Vie
       dx.write_to(i, width);
     }
   };
-  const Sums totals = parallel_sums(spectrum.shape[0] * columns, grain_for(3 * height * mix.inputs * mix.outputs), {{mix.inputs, mix.outputs}, {1, mix.outputs}}, run);
+  const Sums totals =
+      parallel_sums(spectrum.shape[0] * columns, grain_for(3 * height * mix.inputs * mix.outputs),
+                    {{mix.inputs, mix.outputs}, {1, mix.outputs}}, run);
   const Scratch alternating(weight.shape[1], mix.outputs);
   for (i64 i = 0; i < weight.shape[1]; ++i)
     std::copy_n(totals[0][place_of(i, mix.inputs)], mix.outputs, alternating[i]);

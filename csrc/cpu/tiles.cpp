@@ -132,15 +132,21 @@ void read_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
       for (i64 r = 0; r < rows.count; r += kLanes) {
         const i64 count = std::min<i64>(kLanes, rows.count - r);
         Vec square[kLanes];
-  SF_UNROLL for (int i = 0; i < kLanes; ++i)
-          square[i] = c + i < columns ? get<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count) : Vec{};
+        SF_UNROLL
+        for (int i = 0; i < kLanes; ++i)
+          square[i] =
+              c + i < columns
+                  ? get<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count)
+                  : Vec{};
         transpose(square);
-        SF_UNROLL for (int i = 0; i < kLanes; ++i)
+        SF_UNROLL
+        for (int i = 0; i < kLanes; ++i)
           if (i < count) store(tile[r + i] + c, square[i]);
       }
     return;
   }
-  const i64 step = columns == 1 ? 1 : plane.column_stride, whole = step == 1 ? columns / kLanes * kLanes : 0;
+  const i64 step = columns == 1 ? 1 : plane.column_stride,
+            whole = step == 1 ? columns / kLanes * kLanes : 0;
   for (i64 r = 0; r < rows.count; ++r) {
     const auto* row = data + rows[r] * plane.row_stride;
     i64 c = 0;
@@ -158,14 +164,19 @@ void write_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
       for (i64 r = 0; r < rows.count; r += kLanes) {
         const i64 count = std::min<i64>(kLanes, rows.count - r);
         Vec square[kLanes];
-        SF_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = i < count ? load(tile[r + i] + c) : Vec{};
+        SF_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = i < count ? load(tile[r + i] + c) : Vec{};
         transpose(square);
-        SF_UNROLL for (int i = 0; i < kLanes; ++i)
-          if (c + i < columns) put<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count, square[i], Mode);
+        SF_UNROLL
+        for (int i = 0; i < kLanes; ++i)
+          if (c + i < columns)
+            put<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count, square[i],
+                       Mode);
       }
     return;
   }
-  const i64 step = columns == 1 ? 1 : plane.column_stride, whole = step == 1 ? columns / kLanes * kLanes : 0;
+  const i64 step = columns == 1 ? 1 : plane.column_stride,
+            whole = step == 1 ? columns / kLanes * kLanes : 0;
   for (i64 r = 0; r < rows.count; ++r) {
     auto* row = data + rows[r] * plane.row_stride;
     i64 c = 0;
@@ -186,7 +197,9 @@ SF_INLINE void with_codec(DType type, Body body) {
 
 void read(const View& matrix, Rows rows, Range columns, Tile tile) {
   for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64 done) {
-    with_codec(matrix.type, [&](auto codec) { read_plane<decltype(codec)>(plane, run, columns.count, tile.from(done)); });
+    with_codec(matrix.type, [&](auto codec) {
+      read_plane<decltype(codec)>(plane, run, columns.count, tile.from(done));
+    });
   });
 }
 
@@ -194,7 +207,9 @@ void write(const View& matrix, Rows rows, Range columns, Tile tile, Write mode) 
   for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64 done) {
     with_codec(matrix.type, [&](auto codec) {
       using Codec = decltype(codec);
-      (mode == Write::add ? write_plane<Codec, Write::add> : write_plane<Codec, Write::set>)(plane, run, columns.count, tile.from(done));
+      (mode == Write::add
+           ? write_plane<Codec, Write::add>
+           : write_plane<Codec, Write::set>)(plane, run, columns.count, tile.from(done));
     });
   });
 }
@@ -246,12 +261,14 @@ View transposed(View matrix) {
   return matrix;
 }
 
-void PixelBlocks::look_past(Lookahead& ahead, i64 b, Range done, std::initializer_list<const View*> maps, i64 turns) const {
+void PixelBlocks::look_past(Lookahead& ahead, i64 b, Range done,
+                            std::initializer_list<const View*> maps, i64 turns) const {
   ahead.clear();
   if (done.end() == pixels) return;
   const View* last = nullptr;
   for (const View* map : maps)
-    if (!last || !is_same(*last, *map)) ahead.add((*(last = map))[b], block(done.end(), kPixels, pixels));
+    if (!last || !is_same(*last, *map))
+      ahead.add((*(last = map))[b], block(done.end(), kPixels, pixels));
   ahead.spread_over(turns);
 }
 
@@ -271,7 +288,8 @@ void Lookahead::add(const View& matrix, Rows rows, Range columns) {
   for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64) {
     const i64 length = plane.column_stride ? columns.count : 1;
     if (plane.is_column_major(run))
-      add_runs(plane.data, columns.count, run.count, [&](i64 c) { return c * plane.column_stride + run.first; });
+      add_runs(plane.data, columns.count, run.count,
+               [&](i64 c) { return c * plane.column_stride + run.first; });
     else if (plane.column_stride <= 1 && plane.row_stride == length && !run.list)
       add_runs(plane.data, 1, run.count * length, [&](i64) { return run.first * length; });
     else if (plane.column_stride <= 1)

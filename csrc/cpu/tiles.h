@@ -63,7 +63,8 @@ inline void write_all(const View& matrix, Tile tile) {
 }
 
 inline bool is_same(const View& a, const View& b) {
-  return a.data == b.data && a.type == b.type && std::equal(a.shape, a.shape + a.rank, b.shape) && std::equal(a.stride, a.stride + a.rank, b.stride);
+  return a.data == b.data && a.type == b.type && std::equal(a.shape, a.shape + a.rank, b.shape) &&
+         std::equal(a.stride, a.stride + a.rank, b.stride);
 }
 
 // Fixes, or cuts down, any one axis of a view.

@@ -68,9 +68,12 @@ void rfft_rows(const View& spectrum, const View& x) {
       const Vec re = load(z) * scale, im = load(z + kLanes) * scale,
                 mirror_re = load(mirror) * scale, mirror_im = load(mirror + kLanes) * scale;
       const Vec parts[] = {re + mirror_re, im - mirror_im, im + mirror_im, mirror_re - re};
-  SF_UNROLL for (int i = 0; i < 4; ++i) store(halves[f] + i * kLanes, parts[i]);
+      SF_UNROLL
+      for (int i = 0; i < 4; ++i) store(halves[f] + i * kLanes, parts[i]);
     }
-    for (int i = 0; i < 2 * rows.count; ++i) write(select(spectrum[b][rows.first + i / 2], 2, i % 2), {0, kept}, channels, halves.from(0, i * kLanes));
+    for (int i = 0; i < 2 * rows.count; ++i)
+      write(select(spectrum[b][rows.first + i / 2], 2, i % 2), {0, kept}, channels,
+            halves.from(0, i * kLanes));
   });
 }
 
@@ -82,18 +85,23 @@ void irfft_rows(const View& out, const View& spectrum) {
   const Fft& fft = *plan;
   for_pairs(fft, out, spectrum, [&](Workspace& work, i64 b, Range rows, Range channels) {
     const Tile line = work.line, halves = work.halves;
-    for (int i = 0; i < 4; ++i) read(select(spectrum[b][rows.first + i / 2 % rows.count], 2, i % 2), {0, kept}, channels, halves.from(0, i * kLanes));
+    for (int i = 0; i < 4; ++i)
+      read(select(spectrum[b][rows.first + i / 2 % rows.count], 2, i % 2), {0, kept}, channels,
+           halves.from(0, i * kLanes));
     for (i64 f = 0; f < kept; ++f) {  // first + i·second, with its parts swapped
       work.ahead.request();
       const float real_only = f == 0 || 2 * f == width ? 0.f : scale;
       const Vec re = load(halves[f]) * scale, im = load(halves[f] + kLanes) * real_only;
-      const Vec second_re = load(halves[f] + 2 * kLanes) * scale, second_im = load(halves[f] + 3 * kLanes) * real_only;
+      const Vec second_re = load(halves[f] + 2 * kLanes) * scale,
+                second_im = load(halves[f] + 3 * kLanes) * real_only;
       store(line[f], im + second_re), store(line[f] + kLanes, re - second_im);
-      if (f > 0) store(line[width - f], second_re - im), store(line[width - f] + kLanes, re + second_im);
+      if (f > 0)
+        store(line[width - f], second_re - im), store(line[width - f] + kLanes, re + second_im);
     }
     fft.run(line.data, work.spare.data);
     for (int i = 0; i < rows.count; ++i)
-      write(out[b][rows.first + i], Rows::listed(fft.frequencies.data(), width), channels, line.from(0, (1 - i) * kLanes));
+      write(out[b][rows.first + i], Rows::listed(fft.frequencies.data(), width), channels,
+            line.from(0, (1 - i) * kLanes));
   });
 }
 

@@ -107,10 +107,12 @@ SF_INLINE void depthwise(const Ring& ring, i64 y, i64 column, i64 count, const E
   const float *top = ring.at(y - 1, column).data, *middle = ring.at(y, column).data,
               *bottom = ring.at(y + 1, column).data;
   Vec w[9];
-  SF_UNROLL for (int i = 0; i < 9; ++i) w[i] = load(e.vectors[Flipped ? 8 - i : i] + column);
+  SF_UNROLL
+  for (int i = 0; i < 9; ++i) w[i] = load(e.vectors[Flipped ? 8 - i : i] + column);
   const Vec bias = Flipped ? Vec{} : load(e.vectors[Expansion::kDepthwiseBias] + column);
   const auto add = [&](Vec sum, i64 p, int j) {
-    return sum + load(top + p * kPanel) * w[j] + load(middle + p * kPanel) * w[3 + j] + load(bottom + p * kPanel) * w[6 + j];
+    return sum + load(top + p * kPanel) * w[j] + load(middle + p * kPanel) * w[3 + j] +
+           load(bottom + p * kPanel) * w[6 + j];
   };
   Vec two_thirds = add(add(bias, 0, 0), 1, 1), one_third = add(bias, 1, 0);
   for (i64 p = 0; p < count; ++p) {
@@ -126,7 +128,10 @@ struct Strips {
   i64 height, width, per_item, count;
 
   Strips(const View& maps, i64 widest)
-      : height(maps.shape[1]), width(maps.shape[2]), per_item(ceil_div(width, widest)), count(maps.shape[0] * per_item * height) {}
+      : height(maps.shape[1]),
+        width(maps.shape[2]),
+        per_item(ceil_div(width, widest)),
+        count(maps.shape[0] * per_item * height) {}
 
   i64 widest() const { return ceil_div(width, per_item); }
 

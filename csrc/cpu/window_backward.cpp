@@ -27,13 +27,15 @@ struct Transposes {
 class Backward {
  public:
   Backward(const Expansion& e, const Transposes& transposes, const Strips& strips, i64 outputs,
-Sums& sums)
+           Sums& sums)
       : e(e),
         transposes(transposes),
         height(strips.height),
         width(strips.width),
         outputs{0, outputs},
-        dvectors(sums[0]), dmatrix(sums[1]), dout(sums[2]),
+        dvectors(sums[0]),
+        dmatrix(sums[1]),
+        dout(sums[2]),
         wide(strips.widest() + 4, e.wide),
         dconv(strips.widest() + 2, e.wide),
         input(strips.widest() + 4, e.inputs),
@@ -89,7 +91,8 @@ Sums& sums)
         }
       }
     }
-    if (e.gated && own) dout.add_products(rows.from(1 - skipped), hidden.from(1 - skipped), count - 2);
+    if (e.gated && own)
+      dout.add_products(rows.from(1 - skipped), hidden.from(1 - skipped), count - 2);
   }
 
   void through_convolutions(const View& dx, const View& x, i64 y, Range columns) {
@@ -102,10 +105,13 @@ Sums& sums)
                                dconv.at(y + 1, c).data};
       for (i64 p = 0; p < count; ++p) {
         const Vec value = load(values[p]);
-    SF_UNROLL for (int i = 0; i < 9; ++i) dtaps[8 - i] += value * load(around[i / 3] + (p + i % 3) * kPanel);
+        SF_UNROLL
+        for (int i = 0; i < 9; ++i)
+          dtaps[8 - i] += value * load(around[i / 3] + (p + i % 3) * kPanel);
         dbias += load(around[1] + (p + 1) * kPanel);
       }
-      SF_UNROLL for (int i = 0; i < 9; ++i) add_to(dvectors[i] + c, dtaps[i]);
+      SF_UNROLL
+      for (int i = 0; i < 9; ++i) add_to(dvectors[i] + c, dtaps[i]);
       add_to(dvectors[Expansion::kDepthwiseBias] + c, dbias);
       add_to(dvectors[Expansion::kInBias] + c, din_bias);
     }
@@ -127,7 +133,8 @@ Sums& sums)
 
 }  // namespace
 
-void window_backward(const View& dx, const WindowWeights& grads, const View& x, const WindowWeights& weights, const View& dy) {
+void window_backward(const View& dx, const WindowWeights& grads, const View& x,
+                     const WindowWeights& weights, const View& dy) {
   advise_huge_pages(dx);
   const Expansion e(weights);
   const Transposes transposes(weights, e);
@@ -136,16 +143,22 @@ void window_backward(const View& dx, const WindowWeights& grads, const View& x, 
   const i64 grain = std::max<i64>(6, grain_for(3 * strips.widest() * e.wide * (e.inputs + 16)));
   const auto run = [&](Sums& sums, i64 begin, i64 end) {
     Backward worker(e, transposes, strips, outputs, sums);
-    strips.visit(begin, end, [&](i64 b, Range rows, Range columns) { worker.run(dx[b], x[b], dy[b], rows, columns); });
+    strips.visit(begin, end, [&](i64 b, Range rows, Range columns) {
+      worker.run(dx[b], x[b], dy[b], rows, columns);
+    });
   };
-  const Sums totals = parallel_sums(strips.count, grain, {{Expansion::kRows, e.wide}, {e.inputs, e.wide}, {e.gated ? outputs : 0, e.hidden}}, run);
+  const Sums totals = parallel_sums(
+      strips.count, grain,
+      {{Expansion::kRows, e.wide}, {e.inputs, e.wide}, {e.gated ? outputs : 0, e.hidden}}, run);
   write_all(grads.out_weight, totals[2]);
   const Tile total = totals[0];
   e.for_groups([&](Range channels, i64 column) {
     write(transposed(grads.in_weight), {0, e.inputs}, channels, totals[1].from(0, column));
     write(transposed(grads.depthwise), {0, 9}, channels, total.from(0, column));
-    if (grads.depthwise_bias) write(grads.depthwise_bias, {0, 1}, channels, total.from(Expansion::kDepthwiseBias, column));
-    if (grads.in_bias) write(grads.in_bias, {0, 1}, channels, total.from(Expansion::kInBias, column));
+    if (grads.depthwise_bias)
+      write(grads.depthwise_bias, {0, 1}, channels, total.from(Expansion::kDepthwiseBias, column));
+    if (grads.in_bias)
+      write(grads.in_bias, {0, 1}, channels, total.from(Expansion::kInBias, column));
   });
 }
 

@@ -34,16 +34,21 @@ SF_INLINE Vecs<6> transform_input(const Vecs<6>& d) {
 template <int From, int To, Vecs<To> (*Transform)(const Vecs<From>&), class Get, class Put>
 SF_INLINE void transform_square(Get get, Put put) {
   Vecs<To> columns[From];
-  SF_UNROLL for (int j = 0; j < From; ++j) {
+  SF_UNROLL
+  for (int j = 0; j < From; ++j) {
     Vecs<From> column;
-    SF_UNROLL for (int i = 0; i < From; ++i) column[i] = get(i, j);
+    SF_UNROLL
+    for (int i = 0; i < From; ++i) column[i] = get(i, j);
     columns[j] = Transform(column);
   }
-  SF_UNROLL for (int i = 0; i < To; ++i) {
+  SF_UNROLL
+  for (int i = 0; i < To; ++i) {
     Vecs<From> row;
-    SF_UNROLL for (int j = 0; j < From; ++j) row[j] = columns[j][i];
+    SF_UNROLL
+    for (int j = 0; j < From; ++j) row[j] = columns[j][i];
     const Vecs<To> result = Transform(row);
-    SF_UNROLL for (int j = 0; j < To; ++j) put(i, j, result[j]);
+    SF_UNROLL
+    for (int j = 0; j < To; ++j) put(i, j, result[j]);
   }
 }
 
@@ -51,7 +56,12 @@ SF_INLINE void transform_square(Get get, Put put) {
 struct Patches {
   i64 height, width, down, across, count;
 
-  explicit Patches(const View& maps) : height(maps.shape[1]), width(maps.shape[2]), down(ceil_div(height, 4)), across(ceil_div(width, 4)), count(maps.shape[0] * down * across) {}
+  explicit Patches(const View& maps)
+      : height(maps.shape[1]),
+        width(maps.shape[2]),
+        down(ceil_div(height, 4)),
+        across(ceil_div(width, 4)),
+        count(maps.shape[0] * down * across) {}
 
   // Calls body(item, top row, columns, patches before these) for each row of patches in a batch.
   template <class Body>
@@ -59,14 +69,16 @@ struct Patches {
     for (i64 done = 0; done < batch.count;) {
       const i64 patch = batch.first + done;
       const Range run = block(patch % across, batch.count - done, across);
-      body(patch / across / down, patch / across % down * 4, Range{4 * run.first, 4 * run.count}, done);
+      body(patch / across / down, patch / across % down * 4, Range{4 * run.first, 4 * run.count},
+           done);
       done += run.count;
     }
   }
 
   void want(Lookahead& ahead, const View& maps, Range batch, i64 shift = 0) const {
     for_runs(batch, [&](i64 item, i64 top, Range columns, i64) {
-      for (i64 y = top + shift; y < std::min(top + shift + 4, height); ++y) ahead.add(maps[item][y], block(columns.first, columns.count, width));
+      for (i64 y = top + shift; y < std::min(top + shift + 4, height); ++y)
+        ahead.add(maps[item][y], block(columns.first, columns.count, width));
     });
   }
 };
@@ -77,7 +89,10 @@ class Transformed {
   static constexpr i64 kRow = 4 * kBatch + 2;  // pixels
 
   // There is one spare plane, before the first. Their odd length spreads them over the cache.
-  explicit Transformed(i64 channels) : pitch_(padded(channels)), planes_(37, kBatch * pitch_ + kLanes), staged_(6 * kRow, pitch_) {}
+  explicit Transformed(i64 channels)
+      : pitch_(padded(channels)),
+        planes_(37, kBatch * pitch_ + kLanes),
+        staged_(6 * kRow, pitch_) {}
 
   Tile plane(int point) const { return {planes_[point + 1], pitch_}; }
   i64 stride() const { return planes_.pitch; }
@@ -86,11 +101,13 @@ class Transformed {
   // From the Side × Side pixels around each patch, with zeros beyond the map. It shows each run
   // of them to see(pixels, how many).
   template <int Side, Vecs<6> (*Transform)(const Vecs<Side>&), class See = void (*)(Tile, i64)>
-  void fill(const Patches& patches, const View& maps, Range batch, See see = [](Tile, i64) {}) const {
+  void fill(
+      const Patches& patches, const View& maps, Range batch, See see = [](Tile, i64) {}) const {
     constexpr i64 kMargin = (Side - 4) / 2;
     const Range channels = all_columns(maps);
     patches.for_runs(batch, [&](i64 item, i64 top, Range columns, i64 done) {
-      const i64 left = std::max<i64>(columns.first - kMargin, 0), skipped = left - columns.first + kMargin, wanted = columns.count + 2 * kMargin;
+      const i64 left = std::max<i64>(columns.first - kMargin, 0),
+                skipped = left - columns.first + kMargin, wanted = columns.count + 2 * kMargin;
       const Range inside = block(left, wanted - skipped, patches.width);
       Tile rows[Side];
       for (int i = 0; i < Side; ++i) {
@@ -106,11 +123,13 @@ class Transformed {
         if (on_map) read(maps[item][y], inside, channels, rows[i].from(skipped));
       }
       for (const Tile row : rows) see(row, wanted);
-      for_vectors(columns.count / 4, channels.count, [&, first = plane(0), step = stride()](i64 patch, i64 c) {
-        float* const to = first[done + patch] + c;
-        transform_square<Side, 6, Transform>([&](int i, int j) { return load(rows[i][4 * patch + j] + c); },
-                                             [&](int i, int j, Vec v) { store(to + (6 * i + j) * step, v); });
-      });
+      for_vectors(columns.count / 4, channels.count,
+                  [&, first = plane(0), step = stride()](i64 patch, i64 c) {
+                    float* const to = first[done + patch] + c;
+                    transform_square<Side, 6, Transform>(
+                        [&](int i, int j) { return load(rows[i][4 * patch + j] + c); },
+                        [&](int i, int j, Vec v) { store(to + (6 * i + j) * step, v); });
+                  });
     });
   }
 

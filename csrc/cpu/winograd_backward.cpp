@@ -38,27 +38,38 @@ void conv3x3_backward(const View& dweight, const View& dbias, const View& x, con
     for (i64 first = begin; first < end; first += kBatch) {
       const Range batch = block(first, kBatch, end), next = block(batch.end(), kBatch, end);
       left.fill<6, transform_input>(patches, x, batch);
-      right.fill<4, spread_output>(patches, dy, batch, [&](Tile row, i64 count) { if (dbias) sums[1].add_rows(row, count); });
+      right.fill<4, spread_output>(patches, dy, batch, [&](Tile row, i64 count) {
+        if (dbias) sums[1].add_rows(row, count);
+      });
       ahead.clear();
       patches.want(ahead, x, next, 1), patches.want(ahead, dy, next);
       ahead.spread_over(36 * gemm_turns(inputs, batch.count, outputs));
       for (i64 panel = 0; panel < outputs; panel += kPanel)
         for (i64 top = 0; top < inputs; top += kInputs) {
-          const i64 rows = std::min(kInputs, inputs - top), columns = std::min(kPanel, outputs - panel);
+          const i64 rows = std::min(kInputs, inputs - top),
+                    columns = std::min(kPanel, outputs - panel);
           for (int i = 0; i < 36; ++i)
-            gemm({products[i], 36 * kPanel}, Left::transposed(left.plane(i).from(0, top)), right.plane(i).from(0, panel), rows, batch.count, columns, {}, &ahead);
+            gemm({products[i], 36 * kPanel}, Left::transposed(left.plane(i).from(0, top)),
+                 right.plane(i).from(0, panel), rows, batch.count, columns, {}, &ahead);
           for_vectors(rows, columns, [=, from = products.data](i64 k, i64 c) {
             transform_square<6, 3, gather_weight>(
                 [&](int i, int j) { return load(from + (36 * k + 6 * i + j) * kPanel + c); },
-                [&](int i, int j, Vec v) { add_to(taps[9 * (top + k) + 3 * i + j] + panel + c, v); });
+                [&](int i, int j, Vec v) {
+                  add_to(taps[9 * (top + k) + 3 * i + j] + panel + c, v);
+                });
           });
         }
       sums[0].count(batch.count);
     }
   };
   const i64 grain = std::max<i64>(4, grain_for(36 * (inputs + 8) * padded(outputs)));
-  const Sums totals = parallel_sums(patches.count, grain, {{9 * inputs, outputs}, {1, outputs}}, run);
-  const View by_tap{dweight.data, dweight.type, 3, {inputs, 9, outputs}, {dweight.stride[1], dweight.stride[2], dweight.stride[0]}};
+  const Sums totals =
+      parallel_sums(patches.count, grain, {{9 * inputs, outputs}, {1, outputs}}, run);
+  const View by_tap{dweight.data,
+                    dweight.type,
+                    3,
+                    {inputs, 9, outputs},
+                    {dweight.stride[1], dweight.stride[2], dweight.stride[0]}};
   write_all(by_tap, totals[0]), write_all(dbias, totals[1]);
 }
 

@@ -30,7 +30,11 @@ PackedMatrix transform_weights(const View& weight, bool flipped) {
   // The taps are read as a map, in the order in which they lie.
   const bool by_tap = weight.stride[1] < weight.stride[2] && weight.stride[0] > weight.stride[1];
   const int outer = by_tap ? 2 : 1, inner = 3 - outer;
-  const View map{weight.data, weight.type, 3, {weight.shape[outer], weight.shape[inner], outputs}, {weight.stride[outer], weight.stride[inner], weight.stride[0]}};
+  const View map{weight.data,
+                 weight.type,
+                 3,
+                 {weight.shape[outer], weight.shape[inner], outputs},
+                 {weight.stride[outer], weight.stride[inner], weight.stride[0]}};
   const i64 input_step = by_tap ? 1 : 9, tap_step = by_tap ? inputs : 1;
   PackedMatrix packed(36 * inputs, outputs);
   const auto run = [&](i64 begin, i64 end) {
@@ -60,47 +64,47 @@ void conv3x3(const View& out, const View& x, const View& weight, const View& bia
   const Scratch shift = bias ? read_all(bias) : Scratch::zeros(1, outputs.count);
 
   const auto run = [&](i64 begin, i64 end) {
-        const Transformed work(std::max(inputs.count, outputs.count));
-        Lookahead ahead;
-        for (i64 first = begin; first < end; first += kBatch) {
-          const Range batch = block(first, kBatch, end);
-          work.fill<6, transform_input>(patches, x, batch);
-          ahead.clear();
-          patches.want(ahead, residual, batch), patches.want(ahead, out, batch),
-              patches.want(ahead, x, block(batch.end(), kBatch, end), 1);
-          ahead.spread_over(36 * gemm_turns(batch.count, inputs.count, outputs.count));
-          for (int i = 0; i < 36; ++i)  // each into the plane before it
-            gemm(work.plane(i - 1), work.plane(i), weights.from(i * inputs.count), batch.count,
-                 inputs.count, outputs.count, {}, &ahead);
+    const Transformed work(std::max(inputs.count, outputs.count));
+    Lookahead ahead;
+    for (i64 first = begin; first < end; first += kBatch) {
+      const Range batch = block(first, kBatch, end);
+      work.fill<6, transform_input>(patches, x, batch);
+      ahead.clear();
+      patches.want(ahead, residual, batch), patches.want(ahead, out, batch),
+          patches.want(ahead, x, block(batch.end(), kBatch, end), 1);
+      ahead.spread_over(36 * gemm_turns(batch.count, inputs.count, outputs.count));
+      for (int i = 0; i < 36; ++i)  // each into the plane before it
+        gemm(work.plane(i - 1), work.plane(i), weights.from(i * inputs.count), batch.count,
+             inputs.count, outputs.count, {}, &ahead);
 
-          patches.for_runs(batch, [&](i64 item, i64 top, Range columns, i64 done) {
-            for_vectors(columns.count / 4, outputs.count,
-                        [&, stride = work.stride(), rows = work.staged_row(0)](i64 patch, i64 c) {
-                          const float* const from = work.plane(-1)[done + patch] + c;
-                          transform_square<6, 4, transform_output>(
-                              [&](int i, int j) { return load(from + (6 * i + j) * stride); },
-                              [&](int i, int j, Vec v) {
-                                store(rows[i * Transformed::kRow + 4 * patch + j] + c, v);
-                              });
-                        });
-            const Range inside = block(columns.first, columns.count, patches.width);
-            for (int i = 0; i < 4 && top + i < patches.height; ++i) {
-              const Tile values = work.staged_row(i),
-                         more = residual ? borrow(residual[item][top + i], inside, outputs,
-                                                  work.staged_row(5))
-                                         : Tile{};
-              const Destination row(out[item][top + i], inside, values);
-              for_vectors(inside.count, outputs.count,
-                          [=, to = Tile(row), biases = shift.data](i64 p, i64 c) {
-                            Vec v = load(values[p] + c) + load(biases + c);
-                            if (more.data) v += load(more[p] + c);
-                            store(to[p] + c, with_relu ? relu(v) : v);
+      patches.for_runs(batch, [&](i64 item, i64 top, Range columns, i64 done) {
+        for_vectors(columns.count / 4, outputs.count,
+                    [&, stride = work.stride(), rows = work.staged_row(0)](i64 patch, i64 c) {
+                      const float* const from = work.plane(-1)[done + patch] + c;
+                      transform_square<6, 4, transform_output>(
+                          [&](int i, int j) { return load(from + (6 * i + j) * stride); },
+                          [&](int i, int j, Vec v) {
+                            store(rows[i * Transformed::kRow + 4 * patch + j] + c, v);
                           });
-              row.commit();
-            }
-          });
+                    });
+        const Range inside = block(columns.first, columns.count, patches.width);
+        for (int i = 0; i < 4 && top + i < patches.height; ++i) {
+          const Tile values = work.staged_row(i),
+                     more = residual ? borrow(residual[item][top + i], inside, outputs,
+                                              work.staged_row(5))
+                                     : Tile{};
+          const Destination row(out[item][top + i], inside, values);
+          for_vectors(inside.count, outputs.count,
+                      [=, to = Tile(row), biases = shift.data](i64 p, i64 c) {
+                        Vec v = load(values[p] + c) + load(biases + c);
+                        if (more.data) v += load(more[p] + c);
+                        store(to[p] + c, with_relu ? relu(v) : v);
+                      });
+          row.commit();
         }
-      };
+      });
+    }
+  };
   parallel_for(patches.count, grain_for(36 * (inputs.count + 8) * padded(outputs.count)), run);
 }
 

@@ -62,9 +62,11 @@ SF_DEVICE float key_length(const Match& m, Product& product, int head) {
       __syncthreads();
       product.read_left(m.x, first, end);
       __syncthreads();
-  SF_UNROLL for (int j = 0; j < kWidth; ++j) key[j] = product.left[threadIdx.x][j];
+      SF_UNROLL
+      for (int j = 0; j < kWidth; ++j) key[j] = product.left[threadIdx.x][j];
     }
-    SF_UNROLL for (int j = 0; j < kWidth; ++j) {
+    SF_UNROLL
+    for (int j = 0; j < kWidth; ++j) {
       const float value = first + j < end ? key[j] + value_of(m.key_bias, first + j) : 0.f;
       squares += value * value;
     }
@@ -79,16 +81,20 @@ __global__ void __launch_bounds__(kThreads, 4) match_kernel(SF_PARAMETER Match m
   const Pixel pixel = place.pixel(place.job * kThreads + threadIdx.x);
   const int head = place.tile, centroids = int(m.probes.shape[2] / m.heads);
   product.point_at(m.x, pixel);
-  const float length = m.norms ? key_length(m, product, head) : 1.f, sign = value_of(m.signs, place.index);
+  const float length = m.norms ? key_length(m, product, head) : 1.f,
+              sign = value_of(m.signs, place.index);
   int chosen = m.indices && !m.signs && pixel.real ? in_plane<int>(m.indices, pixel, head) : 0;
   float value = 0.f;
   for (int first = 0; first < centroids; first += kCentroids) {
     float dots[kCentroids];
     const int row = head * centroids + first;
-    product.project(dots, m.x, m.probes, offset_of(m.probes, place.b, place.index, row), centroids - first);
-    SF_UNROLL for (int j = 0; j < kCentroids; ++j) {
+    product.project(dots, m.x, m.probes, offset_of(m.probes, place.b, place.index, row),
+                    centroids - first);
+    SF_UNROLL
+    for (int j = 0; j < kCentroids; ++j) {
       if (first + j >= centroids || !pixel.real) continue;
-      const float score = (dots[j] + value_of(m.probe_bias, place.b, place.index, row + j)) / length;
+      const float score =
+          (dots[j] + value_of(m.probe_bias, place.b, place.index, row + j)) / length;
       if (!m.indices) in_plane(m.scores, pixel, row + j) = score;
       if (m.signs && first + j > 0 && score * sign > value * sign) chosen = first + j;
       if (chosen == first + j) value = score;
@@ -100,50 +106,69 @@ __global__ void __launch_bounds__(kThreads, 4) match_kernel(SF_PARAMETER Match m
   if (m.signs) in_plane<int>(m.indices, pixel, head) = chosen;
 }
 
-__global__ void __launch_bounds__(kThreads, 4) gather_kernel(SF_PARAMETER View parts, SF_PARAMETER View x, SF_PARAMETER View scores, SF_PARAMETER View indices, i64 fold) {
+__global__ void __launch_bounds__(kThreads, 4)
+    gather_kernel(SF_PARAMETER View parts, SF_PARAMETER View x, SF_PARAMETER View scores,
+                  SF_PARAMETER View indices, i64 fold) {
   __shared__ Product product;
   const int rows = int(parts.shape[3]);
   const Place place(x, fold, parts.shape[2], OuterSum<kCentroids>::tiles(rows, x));
   OuterSum<kCentroids> sum(place.tile, rows);
-  for (i64 first = place.job * kDepth; first < place.region.pixels(); first += parts.shape[2] * kDepth) {
+  for (i64 first = place.job * kDepth; first < place.region.pixels();
+       first += parts.shape[2] * kDepth) {
     const Pixel pixel = place.pixel(first + threadIdx.x % kDepth);
-    sum.add(product, x, pixel, [&](int row) { return dense_score(scores, indices, pixel, row, rows); });
+    sum.add(product, x, pixel,
+            [&](int row) { return dense_score(scores, indices, pixel, row, rows); });
   }
   sum.write(&element(parts, place.b, place.index, place.job), rows, x.shape[3]);
 }
 
-__global__ void __launch_bounds__(kThreads, 4) spread_kernel(SF_PARAMETER View out, SF_PARAMETER View weights, SF_PARAMETER View scores, SF_PARAMETER View indices, i64 fold, bool add) {
+__global__ void __launch_bounds__(kThreads, 4)
+    spread_kernel(SF_PARAMETER View out, SF_PARAMETER View weights, SF_PARAMETER View scores,
+                  SF_PARAMETER View indices, i64 fold, bool add) {
   __shared__ Product product;
   const int rows = int(weights.shape[2]), channels = int(weights.shape[3]);
-  const Place place(out, fold, ceil_div(largest_region(out, fold), kThreads), ceil_div(channels, kWidth));
+  const Place place(out, fold, ceil_div(largest_region(out, fold), kThreads),
+                    ceil_div(channels, kWidth));
   const Pixel pixel = place.pixel(place.job * kThreads + threadIdx.x);
   const int column = place.tile * kWidth;
   float sums[kWidth] = {};
   for (int first = 0; first < rows; first += kDepth) {
     const int depth = min(kDepth, rows - first);
     __syncthreads();
-    for (int k = 0; k < depth; ++k) product.left[threadIdx.x][k] = dense_score(scores, indices, pixel, first + k, rows);
-    product.read_right<kWidth>(weights, offset_of(weights, place.b, place.index, first, column), weights.stride[2], weights.stride[3], depth, channels - column);
+    for (int k = 0; k < depth; ++k)
+      product.left[threadIdx.x][k] = dense_score(scores, indices, pixel, first + k, rows);
+    product.read_right<kWidth>(weights, offset_of(weights, place.b, place.index, first, column),
+                               weights.stride[2], weights.stride[3], depth, channels - column);
     product.accumulate(sums, depth);
   }
-  product.write(out, pixel, column, sums, add, [=](float sum, float before) { return add ? sum + before : sum; });
+  product.write(out, pixel, column, sums, add,
+                [=](float sum, float before) { return add ? sum + before : sum; });
 }
 
 }  // namespace
 
-void cluster_match(Stream stream, const View& scores, const View& indices, const View& norms, const View& x, const View& probes, const View& probe_bias, const View& key_weight, const View& key_bias, const View& signs, i64 fold) {
-  const i64 jobs = ceil_div(largest_region(x, fold), kThreads), heads = norms ? norms.shape[1] : indices ? indices.shape[1] : 1;
+void cluster_match(Stream stream, const View& scores, const View& indices, const View& norms,
+                   const View& x, const View& probes, const View& probe_bias,
+                   const View& key_weight, const View& key_bias, const View& signs, i64 fold) {
+  const i64 jobs = ceil_div(largest_region(x, fold), kThreads), heads = norms     ? norms.shape[1]
+                                                                        : indices ? indices.shape[1]
+                                                                                  : 1;
   launch(stream, match_kernel, {x.shape[0] * fold * fold * jobs * heads, kThreads},
-         Match{scores, indices, norms, x, probes, probe_bias, key_weight, key_bias, signs, fold, jobs, heads});
+         Match{scores, indices, norms, x, probes, probe_bias, key_weight, key_bias, signs, fold,
+               jobs, heads});
 }
 
-void cluster_gather_parts(Stream stream, const View& parts, const View& x, const View& scores, const View& indices, i64 fold) {
-  const i64 blocks = parts.shape[0] * parts.shape[1] * parts.shape[2] * OuterSum<kCentroids>::tiles(parts.shape[3], x);
+void cluster_gather_parts(Stream stream, const View& parts, const View& x, const View& scores,
+                          const View& indices, i64 fold) {
+  const i64 blocks = parts.shape[0] * parts.shape[1] * parts.shape[2] *
+                     OuterSum<kCentroids>::tiles(parts.shape[3], x);
   launch(stream, gather_kernel, {blocks, kThreads}, parts, x, scores, indices, fold);
 }
 
-void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores, const View& indices, i64 fold, bool add) {
-  const i64 blocks = out.shape[0] * fold * fold * ceil_div(largest_region(out, fold), kThreads) * ceil_div(out.shape[3], kWidth);
+void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores,
+                    const View& indices, i64 fold, bool add) {
+  const i64 blocks = out.shape[0] * fold * fold * ceil_div(largest_region(out, fold), kThreads) *
+                     ceil_div(out.shape[3], kWidth);
   launch(stream, spread_kernel, {blocks, kThreads}, out, weights, scores, indices, fold, add);
 }
 

@@ -9,7 +9,9 @@
 #include "../common/activations.h"
 #include "tiles.cuh"
 
-#define SF_EACH_STEP(t) SF_UNROLL for (int t = 0; t < kSteps; ++t)
+#define SF_EACH_STEP(t) \
+  SF_UNROLL             \
+  for (int t = 0; t < kSteps; ++t)
 
 #ifndef SF_DYNAMIC_SHARED
 #define SF_DYNAMIC_SHARED(name) extern __shared__ float name[]
@@ -151,9 +153,12 @@ struct ScanWorker {
   // Stages columns from `first` of one tensor, and of another in the rows' second halves.
   SF_DEVICE void stage(int first, const View& left, const View* right = nullptr) const {
     __syncthreads();
-    SF_KEEP_ROLLED for (int half = 0; half < (right ? 2 : 1); ++half) {
+    SF_KEEP_ROLLED
+    for (int half = 0; half < (right ? 2 : 1); ++half) {
       const View& view = half ? *right : left;
-      GroupCells(view.stride[2] == 1).fetch(view, offsets(view, first, view.shape[3]), [&](int t, int n) -> float& { return staging.group[n][half * kSteps + t]; });
+      GroupCells(view.stride[2] == 1)
+          .fetch(view, offsets(view, first, view.shape[3]),
+                 [&](int t, int n) -> float& { return staging.group[n][half * kSteps + t]; });
     }
     __syncthreads();
   }
@@ -162,14 +167,16 @@ struct ScanWorker {
   template <class Body>
   SF_DEVICE void for_group(int first, int end, Body body) const {
     const int count = min(kGroup, end - first);
-    SF_KEEP_ROLLED for (int i = 0; i < count; ++i) body(first + i, staging.group[i]);
+    SF_KEEP_ROLLED
+    for (int i = 0; i < count; ++i) body(first + i, staging.group[i]);
   }
 
   // Past the end Δ is 0, which leaves the state as it is. Calls keep(t, Δ's derivative).
   template <class Keep>
   SF_DEVICE void make_delta(Steps& delta, Keep keep) const {
     if (rank == 0) read(delta, in.delta);
-    else SF_EACH_STEP(t) delta[t] = 0.f;
+    else
+      SF_EACH_STEP(t) delta[t] = 0.f;
     for (int first = 0; first < rank; first += kGroup) {
       stage(first, in.delta);
       for_group(first, rank, [&](int r, const float* row) {
@@ -181,7 +188,8 @@ struct ScanWorker {
     const float bias = own(in.dt_bias);
     SF_EACH_STEP(t) {
       const float raw = delta[t] + bias;
-      const auto step = jobs.softplus ? softplus_from(raw, exp2f(fabsf(raw) * -kLog2E)) : ValueAndSlope<float>{raw, 1.f};
+      const auto step = jobs.softplus ? softplus_from(raw, exp2f(fabsf(raw) * -kLog2E))
+                                      : ValueAndSlope<float>{raw, 1.f};
       delta[t] = t < live ? step.value : 0.f;
       keep(t, t < live ? step.slope : 0.f);
     }

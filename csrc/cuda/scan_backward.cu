@@ -25,7 +25,9 @@ struct LaneSums {
   SF_DEVICE float total() const {
     __syncthreads();
     float sums[4];
-    SF_UNROLL for (int i = 0; i < kScanChannels; ++i) sums[i % 4] = i < 4 ? rows[i][threadIdx.x] : sums[i % 4] + rows[i][threadIdx.x];
+    SF_UNROLL
+    for (int i = 0; i < kScanChannels; ++i)
+      sums[i % 4] = i < 4 ? rows[i][threadIdx.x] : sums[i % 4] + rows[i][threadIdx.x];
     __syncthreads();
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
@@ -34,17 +36,22 @@ struct LaneSums {
 // Writes one half of the staged rows to this job's part of by_step.
 template <class Worker>
 SF_DEVICE void write_group(const Worker& w, const View& by_step, int half, int column, int count) {
-  const auto offsets = w.offsets(offset_of(by_step, w.block, w.b, w.slot, 0, column), by_step.stride[3], 1, count);
-  typename Worker::GroupCells(false).deposit(by_step, false, offsets, [&](int t, int n, float) { return w.staging.group[n][half * kSteps + t]; });
+  const auto offsets =
+      w.offsets(offset_of(by_step, w.block, w.b, w.slot, 0, column), by_step.stride[3], 1, count);
+  typename Worker::GroupCells(false).deposit(by_step, false, offsets, [&](int t, int n, float) {
+    return w.staging.group[n][half * kSteps + t];
+  });
 }
 
 // The gradients of r and of the weight that makes Δ from it.
 template <class Worker>
-SF_DEVICE void reverse_projection(const Worker& w, const View& by_step, LaneSums& lane_sums, const Steps& draw) {
+SF_DEVICE void reverse_projection(const Worker& w, const View& by_step, LaneSums& lane_sums,
+                                  const Steps& draw) {
   for (int first = 0; first < w.rank; first += kGroup) {
     w.stage(first, w.in.delta);
     for (int i = 0; i < min(kGroup, w.rank - first); i += 2) {
-      SF_UNROLL for (int half = 0; half < 2; ++half) {
+      SF_UNROLL
+      for (int half = 0; half < 2; ++half) {
         const int r = first + i + half;
         Steps values;
         load_row(values, w.staging.group[i + half]);
@@ -62,7 +69,8 @@ SF_DEVICE void reverse_projection(const Worker& w, const View& by_step, LaneSums
 }
 
 template <bool Scaled, bool Gated>
-__global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER ScanJobs jobs, SF_PARAMETER ReverseTensors tensors) {
+__global__ void __launch_bounds__(kScanChannels, 8)
+    reverse_kernel(SF_PARAMETER ScanJobs jobs, SF_PARAMETER ReverseTensors tensors) {
   __shared__ Staging staging;
   __shared__ LaneSums lane_sums;
   __shared__ float slopes[kSteps][kScanChannels];
@@ -71,7 +79,9 @@ __global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER 
   const ScanResults& out = tensors.out;
   for (i64 job = blockIdx.x; job < jobs.total; job += gridDim.x) {
     w.start(job);
-    for (int n = 0; n < w.states; ++n) w.held(n, kCarry) = element(tensors.carries, w.b, w.slot, w.span, w.channel, n), w.held(n, kdA) = 0.f;
+    for (int n = 0; n < w.states; ++n)
+      w.held(n, kCarry) = element(tensors.carries, w.b, w.slot, w.span, w.channel, n),
+                w.held(n, kdA) = 0.f;
     const float D = w.own(jobs.in.D);
     float dD = 0.f, dbias = 0.f;
     for (i64 step = (w.end_step() - 1) / kSteps * kSteps; step >= w.first_step(); step -= kSteps) {
@@ -90,7 +100,8 @@ __global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER 
         w.for_group(first, w.states, [&](int n, float* row) {
           Steps B, C, decay, before, terms;
           load_row(B, row), load_row(C, row + kSteps);
-          const float rate = w.held(n, kRate), B_scale = w.scale(n, kBScale), C_scale = w.scale(n, kCScale);
+          const float rate = w.held(n, kRate), B_scale = w.scale(n, kBScale),
+                      C_scale = w.scale(n, kCScale);
           float h = next_state, carry = w.held(n, kCarry), dA = 0.f, dB_scale = 0.f, dC_scale = 0.f;
           next_state = kept[min(n + 1, w.states - 1) * kScanChannels];
           SF_EACH_STEP(t) {
@@ -100,8 +111,11 @@ __global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER 
             if constexpr (Gated) y[t] += w.scaled(C[t], C_scale) * h;
           }
           lane_sums.put(1, terms);
-          SF_UNROLL for (int t = kSteps - 1; t >= 0; --t) {
-            const float dh = scan_step_backward(carry, before[t], decay[t], rate, w.scaled(B[t], B_scale), w.scaled(C[t], C_scale), delta[t], dy[t], dx[t], ddelta[t], dA);
+          SF_UNROLL
+          for (int t = kSteps - 1; t >= 0; --t) {
+            const float dh =
+                scan_step_backward(carry, before[t], decay[t], rate, w.scaled(B[t], B_scale),
+                                   w.scaled(C[t], C_scale), delta[t], dy[t], dx[t], ddelta[t], dA);
             terms[t] = w.scaled(dh * x[t], B_scale), dB_scale += dh * x[t] * B[t];
           }
           lane_sums.put(0, terms);
@@ -110,7 +124,9 @@ __global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER 
           row[w.lane] = lane_sums.total();
         });
         __syncthreads();
-        SF_KEEP_ROLLED for (int half = 0; half < 2; ++half) write_group(w, out.by_step, half, half * w.states + first, w.states - first);
+        SF_KEEP_ROLLED
+        for (int half = 0; half < 2; ++half)
+          write_group(w, out.by_step, half, half * w.states + first, w.states - first);
       }
 
       w.read(x, jobs.in.u);
@@ -137,7 +153,9 @@ __global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER 
       for (int r = 0; r < w.rank; ++r) sums[2 + r] = w.weight(r, true);
     }
     for (int n = 0; n < w.states; ++n) {
-      const auto sum = [&](int which) -> float& { return element(out.by_state, w.b, w.slot, w.span, which, w.channel, n); };
+      const auto sum = [&](int which) -> float& {
+        return element(out.by_state, w.b, w.slot, w.span, which, w.channel, n);
+      };
       element(tensors.carries, w.b, w.slot, w.span, w.channel, n) = w.held(n, kCarry);
       sum(0) = w.held(n, kdA);
       if constexpr (Scaled) sum(1) = w.held(n, kdBScale), sum(2) = w.held(n, kdCScale);
@@ -147,10 +165,13 @@ __global__ void __launch_bounds__(kScanChannels, 8) reverse_kernel(SF_PARAMETER 
 
 }  // namespace
 
-void scan_reverse(Stream stream, const ScanJobs& jobs, const View& scratch, const View& dy, const View& checkpoints, const View& carries, const ScanResults& results) {
-  const auto kernel = is_scaled(jobs) ? (jobs.in.z ? reverse_kernel<true, true> : reverse_kernel<true, false>)
-                                      : (jobs.in.z ? reverse_kernel<false, true> : reverse_kernel<false, false>);
-  launch(stream, kernel, scan_grid(jobs, scratch, kReverseRows), jobs, ReverseTensors{scratch, dy, checkpoints, carries, results});
+void scan_reverse(Stream stream, const ScanJobs& jobs, const View& scratch, const View& dy,
+                  const View& checkpoints, const View& carries, const ScanResults& results) {
+  const auto kernel =
+      is_scaled(jobs) ? (jobs.in.z ? reverse_kernel<true, true> : reverse_kernel<true, false>)
+                      : (jobs.in.z ? reverse_kernel<false, true> : reverse_kernel<false, false>);
+  launch(stream, kernel, scan_grid(jobs, scratch, kReverseRows), jobs,
+         ReverseTensors{scratch, dy, checkpoints, carries, results});
 }
 
 }  // namespace scanfuse

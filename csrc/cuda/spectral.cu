@@ -30,43 +30,60 @@ __global__ void __launch_bounds__(kThreads, 4)
   float mixed[kWidth];
   product.point_at(spectrum, here);
   product.project(mixed, spectrum, weight, offset_of(weight, first), outputs - first);
-  SF_UNROLL for (int j = 0; j < kWidth; ++j) mixed[j] += first + j < outputs ? value_of(bias, first + j) : 0.f;
+  SF_UNROLL
+  for (int j = 0; j < kWidth; ++j)
+    mixed[j] += first + j < outputs ? value_of(bias, first + j) : 0.f;
   product.write(out, here, first, mixed, finish == kMask, [=](float value, float before) {
     return finish != kNothing && value <= 0.f ? 0.f : finish == kMask ? before : value;
   });
 }
 
-__global__ void __launch_bounds__(kThreads, 4) weight_kernel(SF_PARAMETER View parts, SF_PARAMETER View spectrum, SF_PARAMETER View passed, i64 width) {
+__global__ void __launch_bounds__(kThreads, 4)
+    weight_kernel(SF_PARAMETER View parts, SF_PARAMETER View spectrum, SF_PARAMETER View passed,
+                  i64 width) {
   __shared__ Product product;
-  const i64 outputs = parts.shape[1], tiles = OuterSum<kWidth>::tiles(outputs, spectrum), part = blockIdx.x / tiles;
+  const i64 outputs = parts.shape[1], tiles = OuterSum<kWidth>::tiles(outputs, spectrum),
+            part = blockIdx.x / tiles;
   OuterSum<kWidth> sum(int(blockIdx.x % tiles), outputs);
-  for (i64 first = part * kDepth; first < point_count(spectrum, spectrum.shape[1]); first += parts.shape[0] * kDepth) {
+  for (i64 first = part * kDepth; first < point_count(spectrum, spectrum.shape[1]);
+       first += parts.shape[0] * kDepth) {
     const Pixel here = point(spectrum, spectrum.shape[1], first + threadIdx.x % kDepth);
     const float times = is_own_mirror(here.x, width) ? 1.f : 2.f;
-    sum.add(product, spectrum, here, [&](int row) { return row < outputs ? times * passed.as<float>()[here.start(passed) + channel_offset(passed, row)] : 0.f; });
+    sum.add(product, spectrum, here, [&](int row) {
+      return row < outputs
+                 ? times * passed.as<float>()[here.start(passed) + channel_offset(passed, row)]
+                 : 0.f;
+    });
   }
   sum.write(&element(parts, part), outputs, channel_count(spectrum));
 }
 
 // A thread owns one part of one channel at a frequency of the upper half, and at its mirror image.
 __global__ void __launch_bounds__(kThreads) hermitian_kernel(SF_PARAMETER View edges) {
-  const i64 index = i64(blockIdx.x) * kThreads + threadIdx.x, height = edges.shape[1], c = index % channel_count(edges);
+  const i64 index = i64(blockIdx.x) * kThreads + threadIdx.x, height = edges.shape[1],
+            c = index % channel_count(edges);
   const Pixel at = point(edges, height / 2 + 1, index / channel_count(edges));
   if (!at.real) return;
-  float &here = element(edges, at.b, at.y, at.x, c / 2, c % 2), &there = element(edges, at.b, mirror_row(at.y, height), at.x, c / 2, c % 2);
+  float &here = element(edges, at.b, at.y, at.x, c / 2, c % 2),
+        &there = element(edges, at.b, mirror_row(at.y, height), at.x, c / 2, c % 2);
   const float first = here, second = there;
   here = hermitian_part(first, second, c % 2), there = hermitian_part(second, first, c % 2);
 }
 
 }  // namespace
 
-void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight, const View& bias, int finish) {
-  const i64 blocks = ceil_div(point_count(spectrum, spectrum.shape[1]), kThreads) * ceil_div(weight.shape[0], kWidth);
+void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight,
+                      const View& bias, int finish) {
+  const i64 blocks = ceil_div(point_count(spectrum, spectrum.shape[1]), kThreads) *
+                     ceil_div(weight.shape[0], kWidth);
   launch(stream, mix_kernel, {blocks, kThreads}, out, spectrum, weight, bias, finish);
 }
 
-void spectral_weight_parts(Stream stream, const View& parts, const View& spectrum, const View& passed, i64 width) {
-  launch(stream, weight_kernel, {parts.shape[0] * OuterSum<kWidth>::tiles(parts.shape[1], spectrum), kThreads}, parts, spectrum, passed, width);
+void spectral_weight_parts(Stream stream, const View& parts, const View& spectrum,
+                           const View& passed, i64 width) {
+  launch(stream, weight_kernel,
+         {parts.shape[0] * OuterSum<kWidth>::tiles(parts.shape[1], spectrum), kThreads}, parts,
+         spectrum, passed, width);
 }
 
 void hermitian_step(Stream stream, const View& edges) {

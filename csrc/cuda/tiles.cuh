@@ -59,21 +59,28 @@ struct Cells {
   // is zero if the cell is absent, or not `wanted`.
   template <class T, class Offset, class Use>
   SF_DEVICE void visit(const T* data, bool wanted, Offset offset, Use use) const {
-    SF_KEEP_ROLLED for (int first = 0; first < kEach; first += kAtOnce) {
+    SF_KEEP_ROLLED
+    for (int first = 0; first < kEach; first += kAtOnce) {
       float values[kAtOnce];
       i64 offsets[kAtOnce];
-      SF_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      SF_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
         offsets[i] = offset(row + (first + i) * row_step, column + (first + i) * column_step);
         values[i] = wanted && offsets[i] != kAbsent ? float(data[offsets[i]]) : 0.f;
       }
-      SF_UNROLL for (int i = 0; i < kAtOnce; ++i) use(row + (first + i) * row_step, column + (first + i) * column_step, offsets[i], values[i]);
+      SF_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        use(row + (first + i) * row_step, column + (first + i) * column_step, offsets[i],
+            values[i]);
     }
   }
 
   // tile(row, column) = the tensor's element at offset(row, column).
   template <class Offset, class Tile>
   SF_DEVICE void fetch(const View& view, Offset offset, Tile tile) const {
-    with_data(view, [&](auto* data) { visit(data, true, offset, [&](int r, int c, i64, float value) { tile(r, c) = value; }); });
+    with_data(view, [&](auto* data) {
+      visit(data, true, offset, [&](int r, int c, i64, float value) { tile(r, c) = value; });
+    });
   }
 
   // The element becomes result(row, column, what it held if `reading`).
@@ -90,7 +97,8 @@ struct Cells {
 // Count floats from a 16-byte boundary in shared memory, four per load.
 template <int Count>
 SF_DEVICE void load_row(float (&values)[Count], const float* row) {
-  SF_UNROLL for (int i = 0; i < Count; i += 4) {
+  SF_UNROLL
+  for (int i = 0; i < Count; i += 4) {
     const float4 four = *reinterpret_cast<const float4*>(row + i);
     values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
   }
@@ -98,7 +106,10 @@ SF_DEVICE void load_row(float (&values)[Count], const float* row) {
 
 template <int Count>
 SF_DEVICE void store_row(float* row, const float (&values)[Count]) {
-  SF_UNROLL for (int i = 0; i < Count; i += 4) *reinterpret_cast<float4*>(row + i) = float4{values[i], values[i + 1], values[i + 2], values[i + 3]};
+  SF_UNROLL
+  for (int i = 0; i < Count; i += 4)
+    *reinterpret_cast<float4*>(row + i) =
+        float4{values[i], values[i + 1], values[i + 2], values[i + 3]};
 }
 
 }  // namespace scanfuse
