@@ -45,6 +45,7 @@ SETTINGS = {
     calls.depthwise_silu: {"wide": count(70)},
     calls.channel_norm: {"centred": st.booleans()},
     calls.norm_gate: {"wide": count(70, 4)},
+    calls.pointwise: {"outputs": count(70), "per_item": st.booleans()},
     calls.conv3x3: {"outputs": count(70)},
     calls.modulate: {},
     calls.streamed_head: {"scale": st.floats(0.6, 4), "heads": st.sampled_from([1, 2, 3])},

@@ -57,11 +57,8 @@ PYBIND11_MODULE(SF_MODULE, module) {
   SF_KERNEL(cluster_gather);
   SF_KERNEL(cluster_spread);
   SF_KERNEL(cluster_keys_backward);
-  SF_KERNEL(has_fft);
-  SF_KERNEL(rfft_rows);
-  SF_KERNEL(irfft_rows);
-  SF_KERNEL(spectral_mix);
-  SF_KERNEL(spectral_mix_backward);
+  SF_KERNEL(fourier_forward);
+  SF_KERNEL(fourier_backward);
   SF_KERNEL(head_moments);
   SF_KERNEL(head_output);
   SF_KERNEL(scan_forward);

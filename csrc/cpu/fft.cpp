@@ -5,20 +5,8 @@
 namespace scanfuse {
 namespace {
 
-struct Complex {
-  Vec re, im;
-
-  static SF_INLINE Complex at(const float* p) { return {load(p), load(p + kLanes)}; }
-  SF_INLINE void put(float* p) const { store(p, re), store(p + kLanes, im); }
-  SF_INLINE Complex operator+(Complex o) const { return {re + o.re, im + o.im}; }
-  SF_INLINE Complex operator-(Complex o) const { return {re - o.re, im - o.im}; }
-  SF_INLINE Complex operator*(float s) const { return {re * s, im * s}; }
-  SF_INLINE Complex times(const float* w) const {
-    return {re * w[0] - im * w[1], re * w[1] + im * w[0]};
-  }
-  SF_INLINE Complex minus_i_times(Complex o) const { return {re + o.im, im - o.re}; }
-  SF_INLINE Complex plus_i_times(Complex o) const { return {re - o.im, im + o.re}; }
-};
+// Up to this prime, p multiply-adds per point take less time than two FFTs of twice the length.
+constexpr i64 kLargestDirect = 160;
 
 SF_INLINE void butterfly(Complex (&x)[2]) {
   const Complex sum = x[0] + x[1];
@@ -56,8 +44,10 @@ void small_radix(float* data, i64 blocks, i64 gap, const float* twiddles) {
       SF_UNROLL
       for (int q = 0; q < Radix; ++q) x[q] = Complex::at(first + q * step);
       butterfly(x);
-      if (j > 0) SF_UNROLL
-      for (int k = 1; k < Radix; ++k) x[k] = x[k].times(twiddles + 2 * (j * Radix + k));
+      if (j > 0) {
+        SF_UNROLL
+        for (int k = 1; k < Radix; ++k) x[k] = x[k].times(twiddles + 2 * (j * Radix + k));
+      }
       SF_UNROLL
       for (int k = 0; k < Radix; ++k) x[k].put(first + k * step);
     }
@@ -97,9 +87,60 @@ std::vector<i64> radices(i64 length) {
   return found;
 }
 
+i64 smooth_length(i64 least) {
+  while (radices(least).back() > 5) ++least;
+  return least;
+}
+
 }  // namespace
 
-i64 Fft::largest_factor(i64 length) { return length > 1 ? radices(length).back() : 1; }
+// A transform of prime length as a cyclic convolution with a chirp, which two FFTs make.
+class Fft::Bluestein {
+ public:
+  explicit Bluestein(i64 radix) : radix_(radix), fft_(smooth_length(2 * radix - 1)) {
+    const i64 length = fft_.length;
+    const Scratch line = Scratch::zeros(length, kPitch);
+    for (i64 n = 0; n < radix; ++n) {
+      const double angle = M_PI * (n * n % (2 * radix)) / radix;
+      chirp_.insert(chirp_.end(), {float(std::cos(angle)), float(-std::sin(angle))});
+      const Complex conjugate{splat(std::cos(angle) / length), splat(std::sin(angle) / length)};
+      conjugate.put(line[n]), conjugate.put(line[(length - n) % length]);
+    }
+    fft_.run(line.data, nullptr);
+    for (const i64 row : fft_.rows)
+      response_.insert(response_.end(), {line[row][0], line[row][kLanes]});
+  }
+
+  i64 spare_rows() const { return 2 * fft_.length; }
+
+  void run(float* data, i64 blocks, i64 gap, const float* twiddles, float* spare) const {
+    const i64 length = fft_.length, radix = radix_,
+              step = gap * kPitch, *const rows = fft_.rows.data();
+    const float *const chirp = chirp_.data(), *const response = response_.data();
+    const Tile first{spare, kPitch}, second = first.from(length);
+    for (i64 block = 0; block < blocks; ++block, data += radix * step)
+      for (i64 j = 0; j < gap; ++j) {
+        const Tile x{data + j * kPitch, step};
+        for (i64 n = 0; n < radix; ++n) Complex::at(x[n]).times(chirp + 2 * n).put(first[n]);
+        std::fill(first[radix], first[length], 0.f);
+        fft_.run(first.data, nullptr);
+        for (i64 f = 0; f < length; ++f)
+          Complex::at(first[rows[f]]).times(response + 2 * f).swapped().put(second[f]);
+        fft_.run(second.data, nullptr);
+        for (i64 k = 0; k < radix; ++k)
+          Complex::at(second[rows[k]])
+              .swapped()
+              .times(chirp + 2 * k)
+              .times(twiddles + 2 * (j * radix + k))
+              .put(x[k]);
+      }
+  }
+
+ private:
+  const i64 radix_;
+  const Fft fft_;
+  std::vector<float> chirp_, response_;
+};
 
 std::shared_ptr<const Fft> Fft::of_length(i64 length) {
   thread_local std::shared_ptr<const Fft> recent[4];
@@ -117,8 +158,12 @@ Fft::Fft(i64 length) : length(length), frequencies(length), rows(length) {
     sine[i] = float(std::sin(2 * M_PI * i / length));
   i64 size = length;
   for (const i64 radix : radices(length)) {
-    const i64 gap = size / radix, blocks = length / size, order = radix > 5 ? radix / 2 + 1 : 0;
-    Stage stage{radix, {}, Scratch(order, order), Scratch(order, order)};
+    const i64 gap = size / radix, blocks = length / size;
+    const i64 order = radix > 5 && radix <= kLargestDirect ? radix / 2 + 1 : 0;
+    Stage stage{radix, {}, Scratch(order, order), Scratch(order, order), {}};
+    if (radix > kLargestDirect) stage.bluestein = std::make_shared<Bluestein>(radix);
+    spare_rows_ =
+        std::max(spare_rows_, stage.bluestein ? stage.bluestein->spare_rows() : 4 * order);
     for (i64 j = 0; j < gap; ++j)
       for (i64 k = 0; k < radix; ++k)
         stage.twiddles.insert(stage.twiddles.end(),
@@ -146,7 +191,8 @@ void Fft::run_stage(std::size_t index, float* data, i64 size, float* spare) cons
       case 4: small_radix<4>(data, blocks, gap, twiddles); break;
       case 5: small_radix<5>(data, blocks, gap, twiddles); break;
       default:
-        odd_radix(data, blocks, gap, twiddles, stage.radix, stage.cosines, stage.sines, spare);
+        if (stage.bluestein) stage.bluestein->run(data, blocks, gap, twiddles, spare);
+        else odd_radix(data, blocks, gap, twiddles, stage.radix, stage.cosines, stage.sines, spare);
     }
     if (size * kPitch * sizeof(float) > 24 << 10) {
       for (i64 k = 0; k < stage.radix; ++k)

@@ -74,14 +74,9 @@ void cluster_spread(const View& out, const View& weights, const View& scores, co
 void cluster_keys_backward(const View& dx, const View& dweight, const View& dbias, const View& x,
                            const View& weight, const View& bias, const View& factors);
 
-bool has_fft(i64 height, i64 width);
-void rfft_rows(const View& spectrum, const View& x);
-void irfft_rows(const View& out, const View& spectrum);
-void spectral_mix(const View& out, const View& spectrum, const View& weight, const View& bias,
-                  i64 width);
-void spectral_mix_backward(const View& dspectrum, const View& dweight, const View& dbias,
-                           const View& spectrum, const View& dout, const View& weight,
-                           const View& bias, i64 width);
+void fourier_forward(const View& out, const View& x, const View& weight, const View& bias);
+void fourier_backward(const View& dx, const View& dweight, const View& dbias, const View& x,
+                      const View& weight, const View& bias, const View& dy);
 
 struct Axis {
   View cells, offsets;

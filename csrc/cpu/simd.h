@@ -11,6 +11,7 @@
 
 #include "../common/view.h"
 
+#define SF_INLINED __attribute__((always_inline))  // for a lambda
 #define SF_UNROLL _Pragma("GCC unroll 32")
 
 namespace scanfuse {
@@ -80,7 +81,55 @@ SF_INLINE IntVec lane_numbers() {
   return numbers;
 }
 
+// A run of lanes, which alone touch memory.
+class SomeLanes {
+ public:
+  SomeLanes() = default;
+#if defined(__AVX512F__)
+  SF_INLINE SomeLanes(i64 first, i64 count) : mask_(((1u << count) - 1) << first) {}
+  SF_INLINE Vec load(const float* p, Vec rest) const {
+    return _mm512_mask_loadu_ps(rest, mask_, p);
+  }
+  SF_INLINE void store(float* p, Vec v) const { _mm512_mask_storeu_ps(p, mask_, v); }
+
+ private:
+  __mmask16 mask_;
+#elif defined(__AVX2__)
+  SF_INLINE SomeLanes(i64 first, i64 count)
+      : mask_(Bits(lane_numbers() - int(first)) < unsigned(count)) {}
+  SF_INLINE Vec load(const float* p, Vec rest) const {
+    return mask_ ? Vec(_mm256_maskload_ps(p, __m256i(mask_))) : rest;
+  }
+  SF_INLINE void store(float* p, Vec v) const { _mm256_maskstore_ps(p, __m256i(mask_), v); }
+
+ private:
+  IntVec mask_;
+#else
+  SF_INLINE SomeLanes(i64 first, i64 count) : first_(first), end_(first + count) {}
+  SF_INLINE Vec load(const float* p, Vec rest) const {
+    for (i64 i = first_; i < end_; ++i) rest[i] = p[i];
+    return rest;
+  }
+  SF_INLINE void store(float* p, Vec v) const {
+    for (i64 i = first_; i < end_; ++i) p[i] = v[i];
+  }
+
+ private:
+  i64 first_, end_;
+#endif
+};
+
 namespace detail {
+
+template <int Half, int... Lane>
+SF_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (Lane % 2 * kLanes + (Half * kLanes + Lane) / 2)...);
+}
+
+template <int Odd, int... Lane>
+SF_INLINE Vec unzip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (2 * Lane + Odd)...);
+}
 
 // Of a and b, each seen as blocks of `Span` lanes: the even (or odd) blocks, interleaved.
 template <int Span, bool Odd, int... Lane>
@@ -95,6 +144,18 @@ SF_INLINE Vec interleave(Vec a, Vec b) {
 }
 
 }  // namespace detail
+
+// One half of a₀, b₀, a₁, b₁, …
+template <int Half>
+SF_INLINE Vec zip(Vec a, Vec b) {
+  return detail::zip<Half>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// The even or the odd lanes of a and then b.
+template <int Odd>
+SF_INLINE Vec unzip(Vec a, Vec b) {
+  return detail::unzip<Odd>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
 
 template <int Span = 1>
 SF_INLINE void transpose(Vec (&rows)[kLanes]) {

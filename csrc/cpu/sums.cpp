@@ -53,8 +53,7 @@ Sums parallel_sums(i64 count, i64 grain, const std::vector<std::pair<i64, i64>>&
     body(all[slot], begin, end);
     for (LongSum& sum : all[slot]) sum.finish();
   });
-  for (i64 slot = 1; slot < slots.slots; ++slot)
-    for (std::size_t i = 0; i < shapes.size(); ++i) all[0][i] += all[slot][i];
+  for (i64 slot = 1; slot < slots.slots; ++slot) add(all[0], all[slot]);
   return std::move(all[0]);
 }
 

@@ -62,9 +62,9 @@ SF_INLINE Vec get(const typename Codec::Stored* p, i64 step, i64 count) {
     const __mmask16 mask = (1u << count) - 1;
     if constexpr (sizeof *p == 4) v = _mm512_maskz_loadu_ps(mask, p);
     else v = HalfBits(_mm256_maskz_loadu_epi16(mask, p));
-#elif defined(__AVX2__)
+#else
   } else if (step == 1 && sizeof *p == 4) {
-    if constexpr (sizeof *p == 4) v = _mm256_maskload_ps(p, __m256i(lane_numbers() < int(count)));
+    if constexpr (sizeof *p == 4) v = SomeLanes(0, count).load(p, v);
 #endif
   } else {
     typename Codec::Stored values[kLanes] = {};
@@ -85,6 +85,9 @@ SF_INLINE void put(typename Codec::Stored* p, i64 step, i64 count, Vec values, W
     const __mmask16 mask = (1u << count) - 1;
     if constexpr (sizeof *p == 4) _mm512_mask_storeu_ps(p, mask, v);
     else _mm256_mask_storeu_epi16(p, mask, __m256i(v));
+#else
+  } else if (step == 1 && sizeof *p == 4) {
+    if constexpr (sizeof *p == 4) SomeLanes(0, count).store(p, v);
 #endif
   } else {
     for (i64 i = 0; i < count; ++i) p[i * step] = v[i];
@@ -124,66 +127,88 @@ SF_INLINE void for_planes(const View& m, Rows rows, Range columns, Body body) {
   }
 }
 
-template <class Codec>
+// Calls body(row, column, rows, columns) for squares of a vector's width. Whole ones get constants.
+template <class Body>
+SF_INLINE void for_squares(i64 rows, i64 columns, Body body) {
+  for (i64 c = 0; c < columns; c += kLanes)
+    for (i64 r = 0; r < rows; r += kLanes) {
+      const i64 height = std::min<i64>(kLanes, rows - r),
+                width = std::min<i64>(kLanes, columns - c);
+      if (height == kLanes && width == kLanes) body(r, c, kLanes, kLanes);
+      else if (height == kLanes) body(r, c, kLanes, width);
+      else body(r, c, height, width);
+    }
+}
+
+// Calls body(row, its offset, column, step, count) for each vector of each row. Whatever is the
+// same in every row is decided outside the loops.
+template <class Body>
+SF_INLINE void for_runs(Plane plane, Rows rows, i64 columns, Body body) {
+  const i64 step = columns == 1 ? 1 : plane.column_stride;
+  const i64 whole = columns / kLanes * kLanes, rest = columns - whole;
+  const auto each_row = [&](auto run) SF_INLINED {
+    if (rows.list)
+      for (i64 r = 0; r < rows.count; ++r) run(r, rows.list[r] * plane.row_stride);
+    else
+      for (i64 r = 0; r < rows.count; ++r) run(r, (rows.first + r) * plane.row_stride);
+  };
+  if (step != 1)
+    each_row([&](i64 r, i64 at) SF_INLINED {
+      for (i64 c = 0; c < columns; c += kLanes)
+        body(r, at + c * step, c, step, std::min<i64>(kLanes, columns - c));
+    });
+  else if (columns < kLanes)
+    each_row([&](i64 r, i64 at) SF_INLINED { body(r, at, 0, 1, columns); });
+  else if (columns == kLanes)
+    each_row([&](i64 r, i64 at) SF_INLINED { body(r, at, 0, 1, kLanes); });
+  else
+    each_row([&](i64 r, i64 at) SF_INLINED {
+      for (i64 c = 0; c < whole; c += kLanes) body(r, at + c, c, 1, kLanes);
+      if (rest > 0) body(r, at + whole, whole, 1, rest % kLanes);
+    });
+}
+
+template <class Codec, Padding Pad>
 void read_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
   const auto* data = reinterpret_cast<const typename Codec::Stored*>(plane.data);
-  if (plane.is_column_major(rows)) {
-    for (i64 c = 0; c < columns; c += kLanes)
-      for (i64 r = 0; r < rows.count; r += kLanes) {
-        const i64 count = std::min<i64>(kLanes, rows.count - r);
-        Vec square[kLanes];
-        SF_UNROLL
-        for (int i = 0; i < kLanes; ++i)
-          square[i] =
-              c + i < columns
-                  ? get<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count)
-                  : Vec{};
-        transpose(square);
-        SF_UNROLL
-        for (int i = 0; i < kLanes; ++i)
-          if (i < count) store(tile[r + i] + c, square[i]);
-      }
-    return;
-  }
-  const i64 step = columns == 1 ? 1 : plane.column_stride,
-            whole = step == 1 ? columns / kLanes * kLanes : 0;
-  for (i64 r = 0; r < rows.count; ++r) {
-    const auto* row = data + rows[r] * plane.row_stride;
-    i64 c = 0;
-    for (; c < whole; c += kLanes) store(tile[r] + c, get<Codec>(row + c, 1, kLanes));
-    for (; c < columns; c += kLanes)
-      store(tile[r] + c, get<Codec>(row + c * step, step, std::min<i64>(kLanes, columns - c)));
-  }
+  const auto deposit = [=](i64 r, i64 c, i64 count, Vec v) SF_INLINED {
+    put<Float32>(tile[r] + c, 1, Pad == Padding::zero ? kLanes : count, v, Write::set);
+  };
+  if (!plane.is_column_major(rows))
+    return for_runs(plane, rows, columns,
+                    [=](i64 r, i64 at, i64 c, i64 step, i64 count)
+                        SF_INLINED { deposit(r, c, count, get<Codec>(data + at, step, count)); });
+  for_squares(rows.count, columns, [=](i64 r, i64 c, i64 height, i64 width) SF_INLINED {
+    const auto* corner = data + c * plane.column_stride + rows.first + r;
+    Vec square[kLanes];
+    SF_UNROLL
+    for (int i = 0; i < kLanes; ++i)
+      square[i] = i < width ? get<Codec>(corner + i * plane.column_stride, 1, height) : Vec{};
+    transpose(square);
+    SF_UNROLL
+    for (int i = 0; i < kLanes; ++i)
+      if (i < height) deposit(r + i, c, width, square[i]);
+  });
 }
 
 template <class Codec, Write Mode>
 void write_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
   auto* data = reinterpret_cast<typename Codec::Stored*>(plane.data);
-  if (plane.is_column_major(rows)) {
-    for (i64 c = 0; c < columns; c += kLanes)
-      for (i64 r = 0; r < rows.count; r += kLanes) {
-        const i64 count = std::min<i64>(kLanes, rows.count - r);
-        Vec square[kLanes];
-        SF_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = i < count ? load(tile[r + i] + c) : Vec{};
-        transpose(square);
-        SF_UNROLL
-        for (int i = 0; i < kLanes; ++i)
-          if (c + i < columns)
-            put<Codec>(data + (c + i) * plane.column_stride + rows.first + r, 1, count, square[i],
-                       Mode);
-      }
-    return;
-  }
-  const i64 step = columns == 1 ? 1 : plane.column_stride,
-            whole = step == 1 ? columns / kLanes * kLanes : 0;
-  for (i64 r = 0; r < rows.count; ++r) {
-    auto* row = data + rows[r] * plane.row_stride;
-    i64 c = 0;
-    for (; c < whole; c += kLanes) put<Codec>(row + c, 1, kLanes, load(tile[r] + c), Mode);
-    for (; c < columns; c += kLanes)
-      put<Codec>(row + c * step, step, std::min<i64>(kLanes, columns - c), load(tile[r] + c), Mode);
-  }
+  if (!plane.is_column_major(rows))
+    return for_runs(plane, rows, columns,
+                    [=](i64 r, i64 at, i64 c, i64 step, i64 count) SF_INLINED {
+                      put<Codec>(data + at, step, count, load(tile[r] + c), Mode);
+                    });
+  for_squares(rows.count, columns, [=](i64 r, i64 c, i64 height, i64 width) SF_INLINED {
+    auto* corner = data + c * plane.column_stride + rows.first + r;
+    Vec square[kLanes];
+    SF_UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = i < height ? load(tile[r + i] + c) : Vec{};
+    transpose(square);
+    SF_UNROLL
+    for (int i = 0; i < kLanes; ++i)
+      if (i < width) put<Codec>(corner + i * plane.column_stride, 1, height, square[i], Mode);
+  });
 }
 
 template <class Body>
@@ -195,10 +220,13 @@ SF_INLINE void with_codec(DType type, Body body) {
 
 }  // namespace
 
-void read(const View& matrix, Rows rows, Range columns, Tile tile) {
+void read(const View& matrix, Rows rows, Range columns, Tile tile, Padding padding) {
   for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64 done) {
     with_codec(matrix.type, [&](auto codec) {
-      read_plane<decltype(codec)>(plane, run, columns.count, tile.from(done));
+      using Codec = decltype(codec);
+      if (padding == Padding::zero)
+        read_plane<Codec, Padding::zero>(plane, run, columns.count, tile.from(done));
+      else read_plane<Codec, Padding::keep>(plane, run, columns.count, tile.from(done));
     });
   });
 }
@@ -207,9 +235,9 @@ void write(const View& matrix, Rows rows, Range columns, Tile tile, Write mode) 
   for_planes(matrix, rows, columns, [&](Plane plane, Rows run, i64 done) {
     with_codec(matrix.type, [&](auto codec) {
       using Codec = decltype(codec);
-      (mode == Write::add
-           ? write_plane<Codec, Write::add>
-           : write_plane<Codec, Write::set>)(plane, run, columns.count, tile.from(done));
+      if (mode == Write::add)
+        write_plane<Codec, Write::add>(plane, run, columns.count, tile.from(done));
+      else write_plane<Codec, Write::set>(plane, run, columns.count, tile.from(done));
     });
   });
 }
@@ -236,13 +264,6 @@ i64 row_count(const View& matrix) {
   return count;
 }
 
-View select(const View& view, int axis, i64 index) {
-  View moved = view;
-  std::rotate(moved.shape, moved.shape + axis, moved.shape + axis + 1);
-  std::rotate(moved.stride, moved.stride + axis, moved.stride + axis + 1);
-  return moved[index];
-}
-
 View narrow(View view, int axis, Range range) {
   view.data += range.first * view.stride[axis] * size_of(view.type);
   view.shape[axis] = range.count;
@@ -250,7 +271,8 @@ View narrow(View view, int axis, Range range) {
 }
 
 void transpose(Tile out, Tile tile, i64 rows, i64 columns) {
-  read_plane<Float32>({reinterpret_cast<char*>(tile.data), 1, tile.pitch}, {0, columns}, rows, out);
+  read_plane<Float32, Padding::zero>({reinterpret_cast<char*>(tile.data), 1, tile.pitch},
+                                     {0, columns}, rows, out);
 }
 
 View transposed(View matrix) {
@@ -267,7 +289,7 @@ void PixelBlocks::look_past(Lookahead& ahead, i64 b, Range done,
   if (done.end() == pixels) return;
   const View* last = nullptr;
   for (const View* map : maps)
-    if (!last || !is_same(*last, *map))
+    if (is_beyond_cache(*map) && (!last || !is_same(*last, *map)))
       ahead.add((*(last = map))[b], block(done.end(), kPixels, pixels));
   ahead.spread_over(turns);
 }

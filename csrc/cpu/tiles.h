@@ -37,8 +37,9 @@ struct Rows {
 // In all that follows, `matrix` is (rows, columns); or (columns), as one row; or, for a run of
 // rows, a map (height, width, columns) whose pixels are the rows.
 
-// Zeroes each row of the tile from there up to a whole vector.
-void read(const View& matrix, Rows rows, Range columns, Tile tile);
+// The padding is each row of the tile from there up to a whole vector.
+enum class Padding { zero, keep };
+void read(const View& matrix, Rows rows, Range columns, Tile tile, Padding padding = Padding::zero);
 
 enum class Write { set, add };
 void write(const View& matrix, Rows rows, Range columns, Tile tile, Write mode = Write::set);
@@ -67,8 +68,7 @@ inline bool is_same(const View& a, const View& b) {
          std::equal(a.stride, a.stride + a.rank, b.stride);
 }
 
-// Fixes, or cuts down, any one axis of a view.
-View select(const View& view, int axis, i64 index);
+// Cuts down any one axis of a view.
 View narrow(View view, int axis, Range range);
 
 // Of a tile of whole vectors. Each row of `out` is zeroed from there up to a whole vector.
@@ -76,6 +76,11 @@ void transpose(Tile out, Tile tile, i64 rows, i64 columns);
 
 // Of a (rows, columns) matrix. A (columns) vector stays as it is.
 View transposed(View matrix);
+
+// Whether a tensor is large enough to be worth asking for ahead.
+inline bool is_beyond_cache(const View& tensor) {
+  return tensor && row_count(tensor) * all_columns(tensor).count > 1 << 17;
+}
 
 class Lookahead;
 

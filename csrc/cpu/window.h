@@ -23,14 +23,18 @@ struct WindowLayout {
         hidden(w.in_weight.shape[0] / (gated ? 2 : 1)),
         wide(padded(hidden) * (gated ? 2 : 1)) {}
 
-  // Calls body(channels of the weights, the first column of the wide tensor that holds them).
+  // Calls body(channels of the weights, the first column of the wide tensor that holds them), on
+  // several threads.
   template <class Body>
   void for_groups(Body body) const {
-    for (i64 c = 0; c < hidden; c += gated ? kGroup : kPanel) {
-      const Range channels = block(c, gated ? kGroup : kPanel, hidden);
-      body(channels, gated ? 2 * c : c);
-      if (gated) body(Range{hidden + c, channels.count}, 2 * c + padded(channels.count));
-    }
+    const i64 size = gated ? kGroup : kPanel;
+    parallel_for(ceil_div(hidden, size), grain_for(16 * kPanel * inputs), [&](i64 begin, i64 end) {
+      for (i64 c = begin * size; c < end * size; c += size) {
+        const Range channels = block(c, size, hidden);
+        body(channels, gated ? 2 * c : c);
+        if (gated) body(Range{hidden + c, channels.count}, 2 * c + padded(channels.count));
+      }
+    });
   }
 };
 

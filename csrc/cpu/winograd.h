@@ -76,6 +76,7 @@ struct Patches {
   }
 
   void want(Lookahead& ahead, const View& maps, Range batch, i64 shift = 0) const {
+    if (!is_beyond_cache(maps)) return;
     for_runs(batch, [&](i64 item, i64 top, Range columns, i64) {
       for (i64 y = top + shift; y < std::min(top + shift + 4, height); ++y)
         ahead.add(maps[item][y], block(columns.first, columns.count, width));

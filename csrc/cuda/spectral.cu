@@ -9,6 +9,13 @@ namespace {
 
 enum Finish { kNothing, kRelu, kMask };
 
+SF_INLINE i64 mirror_row(i64 row, i64 height) { return row == 0 ? 0 : height - row; }
+
+// One part of (X[h] + conj(X[−h])) / 2.
+SF_INLINE float hermitian_part(float value, float mirrored, bool imaginary) {
+  return (imaginary ? value - mirrored : value + mirrored) * 0.5f;
+}
+
 SF_INLINE i64 point_count(const View& spectrum, i64 rows) {
   return spectrum.shape[0] * rows * spectrum.shape[2];
 }

@@ -29,7 +29,7 @@ def test_thin_maps(variant, op, shape):
 
 @contextlib.contextmanager
 def same_near_ties(variant, call):
-    """Gives the reference the kernels' assignment, once each choice is within rounding of its own."""
+    """Gives the reference the kernels' assignment, if each choice is within rounding of its own."""
     with mock.patch.object(cluster, "cluster_diffuse", lambda _, assignment: assignment):
         found = changed(call, lambda t: t.to(variant.device)).run()[1]
         imposed = functools.partial(cluster.reference.cluster_aggregate, chosen=found.indices.cpu())

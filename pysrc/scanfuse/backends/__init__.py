@@ -160,6 +160,10 @@ def choose(op: str, x: Tensor, requested: str | None = None, preferred: str | No
     return REFERENCE
 
 
+def has_kernel(name: str, op: str) -> bool:
+    return name != REFERENCE and op in BACKENDS[name].ops
+
+
 def has_kernels(device: str) -> bool:
     return any(backend.device == device and not backend.missing for backend in BACKENDS.values())
 

@@ -33,6 +33,18 @@ def _shares(spans: Tensor, size: int) -> Tensor:
     return ((position >= start) & (position < end)).float() / (end - start).clamp(min=1)
 
 
+def _transform(x: Tensor) -> Tensor:
+    """A spectrum is float32, (batch, H, W // 2 + 1, C, 2), and lies as cuFFT leaves it."""
+    return torch.view_as_real(torch.fft.rfft2(x.movedim(3, 1).float(), norm="ortho")).movedim(1, 3)
+
+
+def _new_spectrum(x: Tensor) -> Tensor:
+    batch, height, width, channels = x.shape
+    return x.new_empty(batch, channels, height, width // 2 + 1, 2, dtype=torch.float32).movedim(
+        1, 3
+    )
+
+
 class GpuKernels(GpuScan):
     def __getattr__(self, kernel: str) -> Any:
         return getattr(self.launchers, kernel)
@@ -84,34 +96,33 @@ class GpuKernels(GpuScan):
         self.launchers.cluster_gather_parts(parts, x, scores, indices, fold)
         _add_up(parts, 2, sums, totals)
 
-    def has_fft(self, height: int, width: int) -> bool:
-        return False
-
-    def _make_hermitian(self, spectrum: Tensor, width: int) -> None:
+    def _invert(self, out: Tensor, spectrum: Tensor) -> None:
+        width = out.shape[2]
         self.launchers.hermitian_step(spectrum[:, :, :: width if width % 2 else width // 2])
+        planes = torch.view_as_complex(spectrum.movedim(3, 1))
+        out.copy_(torch.fft.irfft2(planes, s=out.shape[1:3], norm="ortho").movedim(1, 3))
 
-    def spectral_mix(
-        self, out: Tensor, spectrum: Tensor, weight: Tensor, bias: Any, width: int
-    ) -> None:
-        self.launchers.spectral_product(out, spectrum, weight, bias, RELU)
-        self._make_hermitian(out, width)
+    def fourier_forward(self, out: Tensor, x: Tensor, weight: Tensor, bias: Any) -> None:
+        mixed = _new_spectrum(out)
+        self.launchers.spectral_product(mixed, _transform(x), weight, bias, RELU)
+        self._invert(out, mixed)
 
-    def spectral_mix_backward(
+    def fourier_backward(
         self,
-        dspectrum: Tensor,
+        dx: Tensor,
         dweight: Tensor,
-        dbias: Tensor | None,
-        spectrum: Tensor,
-        dout: Tensor,
+        dbias: Any,
+        x: Tensor,
         weight: Tensor,
-        bias: Tensor | None,
-        width: int,
+        bias: Any,
+        dy: Tensor,
     ) -> None:
-        self.launchers.spectral_product(dout, spectrum, weight, bias, MASK)
+        spectrum, dmixed = _transform(x), _transform(dy)
+        self.launchers.spectral_product(dmixed, spectrum, weight, bias, MASK)
         points = spectrum.shape[:3].numel()
         count = min(cdiv(points, 128), cdiv(WEIGHT_PART_VALUES, max(2048, weight.numel())))
         parts = spectrum.new_empty(count, weight.shape[0], weight.shape[1] + 1)
-        self.launchers.spectral_weight_parts(parts, spectrum, dout, width)
+        self.launchers.spectral_weight_parts(parts, spectrum, dmixed, x.shape[2])
         _add_up(parts, 0, dweight, dbias)
-        self.launchers.spectral_product(dspectrum, dout, weight.T, None, NOTHING)
-        self._make_hermitian(dspectrum, width)
+        self.launchers.spectral_product(spectrum, dmixed, weight.T, None, NOTHING)
+        self._invert(dx, spectrum)

@@ -108,7 +108,7 @@ class Kernels(Protocol):
     def box_means_backward(
         self, dx: Tensor, dmeans: Tensor, rows: Tensor, columns: Tensor, /
     ) -> None:
-        """Adds to dx, which is contiguous float32."""
+        """Adds to dx, which on a GPU is contiguous float32."""
 
     def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool, /) -> int:
         """The float32 values that are kept for the backward pass. Sizes may be symbolic."""
@@ -194,40 +194,26 @@ class Kernels(Protocol):
         factors: Tensor,
         /,
     ) -> None:
-        """For keys whose gradient is each head's key times its factor, (batch, H, W, heads). It adds
-        to dx, which is contiguous float32."""
-
-    # Spectra are float32, (batch, H, W // 2 + 1, C, 2).
-
-    def has_fft(self, height: int, width: int, /) -> bool:
-        """Whether the next two kernels exist, and beat PyTorch's at this size. The spectra are
-        then transformed only along the rows, and the two mixes do the columns themselves."""
-
-    def rfft_rows(self, spectrum: Tensor, x: Tensor, /) -> None: ...
-
-    def irfft_rows(self, out: Tensor, spectrum: Tensor, /) -> None: ...
-
-    def spectral_mix(
-        self, out: Tensor, spectrum: Tensor, weight: Tensor, bias: Tensor | None, width: int, /
-    ) -> None:
-        """The channel mix, ReLU and Hermitian step. Where `has_fft`, `out` may be the spectrum."""
-
-    def spectral_mix_backward(
-        self,
-        dspectrum: Tensor,
-        dweight: Tensor,
-        dbias: Tensor | None,
-        spectrum: Tensor,
-        dout: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        width: int,
-        /,
-    ) -> None:
-        """dout is the transform of the output's gradient, and may be overwritten. dspectrum is the
-        transform of the input's."""
+        """For keys whose gradient is each head's key times its factor, (batch, H, W, heads). It
+        adds to dx, which is contiguous float32."""
 
     # The rest are the kernels of the ops of the same names.
+
+    def fourier_forward(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, /
+    ) -> None: ...
+
+    def fourier_backward(
+        self,
+        dx: Tensor,
+        dweight: Tensor,
+        dbias: Tensor | None,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dy: Tensor,
+        /,
+    ) -> None: ...
 
     def window_forward(
         self, out: Tensor, x: Tensor, norm: Norm, weights: WindowWeights, residual: bool, /

@@ -91,8 +91,7 @@ class Merge(nn.Conv2d):
         super().__init__(2 * dim, dim, 1)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:  # type: ignore[override]
-        weight, skip_weight = self.weight.chunk(2, 1)
-        return pointwise(x, weight, self.bias, other=(skip, skip_weight))
+        return pointwise(x, self.weight, self.bias, other=skip)
 
 
 class C2SSM(nn.Module):

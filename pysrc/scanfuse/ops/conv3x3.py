@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scanfuse import backends
+from scanfuse.backends.signatures import Kernels
 from scanfuse.ops.checks import check, check_beside, check_map, check_positive
 from scanfuse.ops.layout import new_map, pixel_count, pixels
 from scanfuse.ops.pointwise import before_relu, output_if_relu
@@ -46,6 +47,11 @@ def _conv3x3(*arguments: Any) -> Tensor:
     return y
 
 
+def input_gradient(dx: Tensor, dy: Tensor, weight: Tensor, more: Any, kernels: Kernels) -> None:
+    """On a kernel's maps. `more` is added to it, and may be dx."""
+    kernels.conv3x3(dx, dy, weight.flatten(2).transpose(0, 1), None, more, False, True)
+
+
 @register(
     "conv3x3",
     f"({_INPUTS}, Tensor dy, bool of_x, bool of_weights, str backend) -> Tensor[]",
@@ -60,8 +66,7 @@ def _conv3x3_backward(*arguments: Any) -> list[Tensor]:
     if of_weights:
         dweight, dbias = gradients_like([weight, bias], x.shape[0] == 0, torch.contiguous_format)
     if launch and x.shape[0] > 0 and dx is not None:
-        transposed = weight.flatten(2).transpose(0, 1)
-        kernels.conv3x3(pixels(dx), pixels(dy), transposed, None, None, False, True)
+        input_gradient(pixels(dx), pixels(dy), weight, None, kernels)
     if launch and x.shape[0] > 0 and dweight is not None:
         kernels.conv3x3_backward(dweight.flatten(2), dbias, pixels(x), pixels(dy))
     return given([dx, dweight, dbias])

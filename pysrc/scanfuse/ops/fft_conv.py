@@ -1,5 +1,10 @@
-"""MambaSR's FFT conv block. Its gate and last two 1×1 convolutions are one pass."""
+"""MambaSR's FFT conv block. Its gate and last two 1×1 convolutions are one pass.
 
+Where the convolutions have kernels the block is one registered op. Elsewhere they are PyTorch's.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,14 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
-from scanfuse.ops.checks import check, check_map
-from scanfuse.ops.conv3x3 import conv3x3
-from scanfuse.ops.fourier import fourier_unit
-from scanfuse.ops.layout import pixels
+from scanfuse.backends.signatures import Kernels, Term
+from scanfuse.ops import fourier
+from scanfuse.ops.checks import are_tensors, check, check_map
+from scanfuse.ops.conv3x3 import conv3x3, input_gradient
+from scanfuse.ops.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.ops.pointwise import pointwise
-from scanfuse.ops.precision import in_full_precision
+from scanfuse.ops.precision import in_full_precision, like
 from scanfuse.ops.regions import regions
-from scanfuse.ops.registry import register, register_gradient
+from scanfuse.ops.registry import gradients_like, needs_grad, register, register_gradient
 from scanfuse.reference import fourier as reference
 
 
@@ -34,58 +40,146 @@ def _shapes(channels: int) -> dict[str, tuple[int, ...]]:
 
 
 WEIGHT_NAMES = tuple(_shapes(2))
+_INPUTS = (
+    "Tensor x, Tensor first, Tensor first_bias, Tensor second, Tensor second_bias, Tensor conv1,"
+    " Tensor unit, Tensor conv2, Tensor conv3, Tensor eca"
+)
+# v is u + fourier_unit(u), and the means are those of s.
+_KEPT = "Tensor hidden, Tensor s, Tensor u, Tensor v, Tensor means"
 
 
-def _neighbours(means: Tensor) -> Tensor:
-    """(batch, C, 3)"""
-    return F.pad(means, (1, 1)).unfold(1, 3, 1)
-
-
-@register("pointwise", "(Tensor x, Tensor taps, str backend) -> (Tensor, Tensor)", lambda *_: 0)
-def _channel_attention(
-    x: Tensor, taps: Tensor, kernels: Any, launch: bool
-) -> tuple[Tensor, Tensor]:
-    """The ECA gate, and the means that it is made from."""
+def _check(x: Any, weights: Sequence[Any]) -> None:
     check_map("x", x)
-    check("taps", taps, (1, 1, 3), like=x)
-    means = x.new_empty(x.shape[:2], dtype=torch.float32)
-    if launch and x.shape[0] > 0:
-        whole = regions(x.device, x.shape[2:], 1).whole
-        kernels.box_means(means.view(x.shape[0], 1, 1, -1), pixels(x), *whole)
-    return (_neighbours(means) * taps).sum(2).sigmoid_(), means
+    if x.shape[1] < 2:
+        raise ValueError(f"x must have at least 2 channels, got {x.shape[1]}")
+    for (name, shape), weight in zip(_shapes(x.shape[1]).items(), weights, strict=True):
+        check(name, weight, shape, like=x)
 
 
-def _attention_gradient(inputs: Any, kept: Any, dgate: Tensor, _: Any) -> list[Tensor]:
-    (x, taps, _), (gate, means) = inputs, kept
+def _neighbours(by_channel: Tensor) -> Tensor:
+    """(batch, C, 3)"""
+    return F.pad(by_channel, (1, 1)).unfold(1, 3, 1)
+
+
+def _fold(means: Tensor, conv2: Tensor, conv3: Tensor, eca: Tensor) -> tuple[Tensor, ...]:
+    """The ECA gate, and the matrices for the two branches."""
+    spatial, spectral = matrix(conv3).chunk(2, dim=1)
+    return (_neighbours(means) * eca).sum(2).sigmoid(), spatial, spectral @ matrix(conv2)
+
+
+def _last_terms(
+    s: Tensor, v: Tensor, gate: Tensor, spatial: Tensor, spectral: Tensor
+) -> list[Term]:
+    return [Term(s, spatial, None, gate), Term(v, spectral)]
+
+
+def _multiply_adds(x: Any, first: Any, _: Any, second: Any, __: Any, *rest: Any) -> int:
+    conv1, unit, conv2 = rest[:3]
+    per_pixel = sum(math.prod(w) for w in (first, second, conv1, conv2)) + x[1] * x[1]
+    return pixel_count(x) * per_pixel + fourier.multiply_adds((x[0], conv1[0], *x[2:]), unit)
+
+
+@register("conv3x3", f"({_INPUTS}, bool keep, str backend) -> (Tensor y, {_KEPT})", _multiply_adds)
+def _fft_conv_block(*arguments: Any) -> tuple[Tensor, ...]:
+    x, *weights, keep, kernels, launch = arguments
+    _check(x, weights)
+    first, first_bias, second, second_bias, conv1, unit, *last = weights
+    batch, channels, _, _ = x.shape
+    maps = [new_map(x, width) for width in (channels, channels, channels // 2, channels // 2)]
+    y, means = (
+        new_map(x, channels) if keep else maps[0],
+        x.new_empty(batch, channels, dtype=torch.float32),
+    )
+    if launch and batch > 0:
+        source, hidden, s, u, v = (pixels(t) for t in (x, *maps))
+        kernels.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
+        kernels.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
+        kernels.box_means(means.view(batch, 1, 1, -1), s, *regions(x.device, x.shape[2:], 1).whole)
+        kernels.pointwise(u, [Term(source, conv1)], None, True)
+        kernels.fourier_forward(v, u, matrix(unit), None)
+        terms = _last_terms(s, v.add_(u), *_fold(means, *like(means, *last)))
+        kernels.pointwise(pixels(y), terms, None, False)
+    return y, *(maps if keep else [x.new_empty(0) for _ in maps]), means
+
+
+def _through_relu(dy: Tensor, y: Tensor) -> None:
+    torch.ops.aten.threshold_backward.grad_input(dy, y, 0, grad_input=dy)
+
+
+def _last_backward(
+    grads: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    dy: Tensor,
+    kernels: Kernels,
+) -> tuple[Tensor, ...]:
+    """Fills the gradients of conv2, conv3 and eca. Returns those of s and v."""
+    (dconv2, dconv3, deca), (s, v, means) = grads, kept
+    conv2, conv3, eca = like(means, *weights)
+    gate, spatial, spectral = _fold(means, conv2, conv3, eca)
+    (dspatial, dmerge), merge = matrix(dconv3).chunk(2, dim=1), matrix(conv3).chunk(2, dim=1)[1]
+    ds, dv = (pixels(new_map(t, t.shape[1])) for t in (s, v))
+    dgate, dspectral = torch.empty_like(gate), torch.empty_like(spectral)
+    terms = _last_terms(pixels(s), pixels(v), gate, spatial, spectral)
+    kernels.pointwise_backward(_last_terms(ds, dv, dgate, dspatial, dspectral), terms, pixels(dy))
+    dmerge.copy_(dspectral @ matrix(conv2).T)
+    matrix(dconv2).copy_(merge.T @ dspectral)
     dlogits = _neighbours(torch.ops.aten.sigmoid_backward.default(dgate, gate)).flip(2)
-    dmeans = (dlogits * taps).sum(2, keepdim=True) / (x.shape[2] * x.shape[3])
-    dtaps = (dlogits * means.unsqueeze(2)).sum((0, 1), keepdim=True)
-    return [dmeans.to(x.dtype).unsqueeze(3).expand_as(x), dtaps]
+    deca.copy_((dlogits * means.unsqueeze(2)).sum((0, 1)))
+    dmeans = (dlogits * eca).sum(2).view(s.shape[0], 1, 1, -1)
+    kernels.box_means_backward(ds, dmeans, *regions(s.device, s.shape[2:], 1).whole)
+    return ds, dv
 
 
-register_gradient(_channel_attention, _attention_gradient, keep=lambda _, output: output)
+@register(
+    "conv3x3",
+    f"({_INPUTS}, {_KEPT}, Tensor dy, str backend) -> Tensor[]",
+    lambda *shapes: 2 * _multiply_adds(*shapes),
+)
+def _fft_conv_block_backward(*arguments: Any) -> list[Tensor]:
+    x, *weights, hidden, s, u, v, means, dy, kernels, launch = arguments
+    _check(x, weights)
+    batch, channels, *sides = x.shape
+    for name, tensor in (("hidden", hidden), ("s", s), ("dy", dy)):
+        check(name, tensor, x.shape, like=x)
+    for name, tensor in (("u", u), ("v", v)):
+        check(name, tensor, (batch, channels // 2, *sides), like=x)
+    check("means", means, (batch, channels), like=x, dtypes=(torch.float32,))
+    dx, grads = new_map(x, channels), gradients_like(weights, batch == 0, torch.contiguous_format)
+    if launch and batch > 0:
+        first, _, second, _, conv1, unit = weights[:6]
+        ds, dv = _last_backward(grads[6:], weights[6:], (s, v, means), dy, kernels)
+        result, x, hidden, u, du = *(pixels(t) for t in (dx, x, hidden, u)), torch.empty_like(dv)
+        kernels.fourier_backward(du, matrix(grads[5]), None, u, matrix(unit), None, dv)
+        _through_relu(du.add_(dv), u)
+        kernels.pointwise_backward([Term(result, grads[4])], [Term(x, conv1)], du)
+        result += ds
+        kernels.conv3x3_backward(grads[2].flatten(2), grads[3], hidden, ds)
+        input_gradient(dhidden := torch.empty_like(ds), ds, second, None, kernels)
+        _through_relu(dhidden, hidden)
+        kernels.conv3x3_backward(grads[0].flatten(2), grads[1], x, dhidden)
+        input_gradient(result, dhidden, first, result, kernels)
+    return [dx, *grads]
 
 
-def _fold(conv2: Tensor, conv3: Tensor) -> tuple[Tensor, Tensor]:
-    """The matrices for the two branches."""
-    spatial, spectral = conv3.flatten(1).chunk(2, dim=1)
-    return spatial, spectral @ conv2.flatten(1)
+def _gradient(inputs: Any, kept: Any, dy: Tensor, *_: Any) -> list[Tensor]:
+    *tensors, keep, backend = inputs
+    kept = kept if keep else _fft_conv_block(*tensors, True, backend)[1:]
+    return _fft_conv_block_backward(*tensors, *kept, dy, backend)
 
 
-def _fused(x: Tensor, weights: list[Any], backend: str) -> Tensor:
-    first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
+register_gradient(_fft_conv_block, _gradient, keep=lambda _, output: output[1:])
+
+
+def _around_the_fourier_kernel(x: Tensor, weights: Sequence[Any], backend: str) -> Tensor:
+    first, first_bias, second, second_bias, conv1, unit, *last = weights
     s = conv3x3(x, first, first_bias, relu=True, prefer=backend)
     s = conv3x3(s, second, second_bias, residual=x, prefer=backend)
-    if backends.choose("pointwise", s, preferred=backend) != backends.REFERENCE:
-        gate = _channel_attention(s, eca, backend)[0]
-    else:
-        gate = in_full_precision(
-            reference.channel_attention, s.mean((2, 3), dtype=torch.float32), eca
-        )
     u = pointwise(x, conv1, relu=True, prefer=backend)
-    u = fourier_unit(u, unit, backend=backend).add_(u)
-    spatial, spectral = in_full_precision(_fold, conv2, conv3)
-    return pointwise(s, spatial, gate=gate, other=(u, spectral), prefer=backend)
+    v = fourier.fourier_unit(u, unit, backend=backend).add_(u)
+    gate, spatial, spectral = in_full_precision(_fold, s.mean((2, 3), dtype=torch.float32), *last)
+    matrices = torch.cat([spatial * gate[:, None], spectral.expand(x.shape[0], -1, -1)], 2)
+    return pointwise(s, matrices, other=v, prefer=backend).to(x.dtype)
 
 
 def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) -> Tensor:
@@ -100,15 +194,16 @@ def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) 
     Returns:
         (batch, C, H, W), in x's dtype.
     """
-    check_map("x", x)
-    shapes = _shapes(x.shape[1])
     for name in weights:
-        if name not in shapes:
-            raise TypeError(f"weights must be named {list(shapes)}, got {name!r}")
-    for name, shape in shapes.items():
-        check(name, weights.get(name), shape, like=x)
-    ordered = [weights[name] for name in shapes]
+        if name not in WEIGHT_NAMES:
+            raise TypeError(f"weights must be named {list(WEIGHT_NAMES)}, got {name!r}")
+    ordered: Any = [weights.get(name) for name in WEIGHT_NAMES]
+    if not are_tensors(x, *ordered):
+        _check(x, ordered)
     backend = backends.choose("spectral", x, backend)
+    if backends.has_kernel(backend, "conv3x3"):
+        return _fft_conv_block(x, *ordered, needs_grad(x, *ordered), backend)[0]
+    _check(x, ordered)
     if backend == backends.REFERENCE:
         return in_full_precision(reference.fft_conv_block, x, *ordered).to(x.dtype)
-    return _fused(x, ordered, backend).to(x.dtype)
+    return _around_the_fourier_kernel(x, ordered, backend)

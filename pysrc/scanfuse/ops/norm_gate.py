@@ -89,7 +89,7 @@ def _norm_gate_backward(*arguments: Any) -> list[Tensor]:
 def _gradient(inputs: Any, kept: Any, dout: Tensor) -> Any:
     """Without a kernel it runs the steps again as separate ops, and differentiates those."""
     *tensors, residual, eps, backend = inputs
-    if "norm_gate_backward" in backends.BACKENDS[backend].ops:
+    if backends.has_kernel(backend, "norm_gate_backward"):
         grads = spread(_norm_gate_backward(*tensors, dout, eps, backend), tensors)
         return [*grads, None if residual is None else dout]
 

@@ -1,6 +1,7 @@
-"""A 1×1 convolution with its gate, bias, residual and ReLU in the same pass. Without a kernel it is
+"""A 1×1 convolution with its bias, residual and ReLU in the same pass. Without a kernel it is
 PyTorch's own, in the input's dtype or autocast's."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,39 +15,39 @@ from scanfuse.ops.precision import like
 from scanfuse.ops.registry import given, gradients_like, register, register_gradient, spread
 from scanfuse.reference import conv as reference
 
-_TERMS = "Tensor x, Tensor weight, Tensor? bias, Tensor? gate, Tensor? other, Tensor? other_weight"
+_INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? other"
 
 
-def _check(x: Any, weight: Any, bias: Any, gate: Any, other: Any, other_weight: Any) -> int:
+def _check(x: Any, weight: Any, bias: Any, other: Any) -> int:
     """Returns the number of outputs."""
     check_map("x", x)
-    batch, channels, _, _ = x.shape
-    if weight.ndim == 3:
-        check("weight", weight, (batch, "outputs", channels), like=x)
-        check_positive("the number of outputs of weight", outputs := weight.shape[1])
-    else:
-        outputs = check_matrix("weight", weight, "outputs", channels, x)
-    check("bias", bias, (outputs,), like=x, optional=True)
-    check("gate", gate, (batch, channels), like=x, optional=True)
-    if other is not None or other_weight is not None:
+    batch, inputs, _, _ = x.shape
+    if other is not None:
         check_map("other", other)
         check_beside("other", other, x, other.shape[1])
-        shape = (*weight.shape[: weight.ndim == 3], outputs, other.shape[1])
-        check("other_weight", other_weight, shape, (*shape, 1, 1)[: weight.ndim], like=x)
+        inputs += other.shape[1]
+    if weight.ndim == 3:
+        check("weight", weight, (batch, "outputs", inputs), like=x)
+        check_positive("the number of outputs of weight", outputs := weight.shape[1])
+    else:
+        outputs = check_matrix("weight", weight, "outputs", inputs, x)
+    check("bias", bias, (outputs,), like=x, optional=True)
     return outputs
 
 
-def _terms(x: Any, weight: Any, bias: Any, gate: Any, other: Any, other_weight: Any) -> list[Term]:
-    first = Term(pixels(x), weight, bias, gate)
-    return [first] if other is None else [first, Term(pixels(other), other_weight)]
+def _terms(x: Tensor, weight: Tensor, bias: Any, other: Any) -> list[Term]:
+    if other is None:
+        return [Term(pixels(x), weight, bias)]
+    first, second = weight.split([x.shape[1], other.shape[1]], 2 if weight.ndim == 3 else 1)
+    return [Term(pixels(x), first, bias), Term(pixels(other), second)]
 
 
-def _multiply_adds(x: Any, weight: Any, bias: Any, gate: Any, other: Any, *_: Any) -> int:
-    return pixel_count(x) * weight[len(weight) == 3] * (x[1] + (other[1] if other else 0))
+def _multiply_adds(x: Any, weight: Any, *_: Any) -> int:
+    return pixel_count(x) * math.prod(weight[1:] if len(weight) == 3 else weight)
 
 
 @register(
-    "pointwise", f"({_TERMS}, Tensor? residual, bool relu, str backend) -> Tensor", _multiply_adds
+    "pointwise", f"({_INPUTS}, Tensor? residual, bool relu, str backend) -> Tensor", _multiply_adds
 )
 def _pointwise(*arguments: Any) -> Tensor:
     *tensors, residual, relu, kernels, launch = arguments
@@ -60,18 +61,16 @@ def _pointwise(*arguments: Any) -> Tensor:
 
 @register(
     "pointwise",
-    f"({_TERMS}, Tensor dy, str backend) -> Tensor[]",
+    f"({_INPUTS}, Tensor dy, str backend) -> Tensor[]",
     lambda *shapes: 2 * _multiply_adds(*shapes),
 )
 def _pointwise_backward(*arguments: Any) -> list[Tensor]:
-    *tensors, dy, kernels, launch = arguments
-    x, other = tensors[0], tensors[4]
-    check_beside("dy", dy, x, _check(*tensors))
-    dother = None if other is None else new_map(other, other.shape[1])
-    *grads, dother_weight = gradients_like([*tensors[1:4], tensors[5]], zeroed=x.shape[0] == 0)
-    grads = [new_map(x, x.shape[1]), *grads, dother, dother_weight]
+    x, weight, bias, other, dy, kernels, launch = arguments
+    check_beside("dy", dy, x, _check(x, weight, bias, other))
+    dx, dother = (None if t is None else new_map(t, t.shape[1]) for t in (x, other))
+    grads: Any = [dx, *gradients_like([weight, bias], zeroed=x.shape[0] == 0), dother]
     if launch and x.shape[0] > 0:
-        kernels.pointwise_backward(_terms(*grads), _terms(*tensors), pixels(dy))
+        kernels.pointwise_backward(_terms(*grads), _terms(x, weight, bias, other), pixels(dy))
     return given(grads)
 
 
@@ -98,20 +97,16 @@ def pointwise(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    gate: Tensor | None = None,
-    other: tuple[Tensor, Tensor] | None = None,
+    other: Tensor | None = None,
     residual: Tensor | None = None,
     relu: bool = False,
     prefer: str | None = None,
 ) -> Tensor:
-    """`relu(conv1×1(gate · x) + conv1×1(other) + residual)`
+    """`relu(conv1×1([x, other]) + residual)`, with no joined tensor.
 
-    Args:
-        weight: (outputs, inputs), with or without (1, 1), or per item (batch, outputs, inputs).
-        gate: (batch, inputs).
-        other: a second map, and its weight, of the same kind.
+    The weight is (outputs, inputs), with or without (1, 1), or per item (batch, outputs, inputs).
     """
-    arguments = weight, bias, gate, *(other or (None, None)), residual, relu
+    arguments = weight, bias, other, residual, relu
     backend = backends.choose("pointwise", x, preferred=prefer)
     if backend == backends.REFERENCE:
         return reference.pointwise(x, *like(x, *arguments))

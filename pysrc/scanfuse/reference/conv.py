@@ -19,20 +19,13 @@ def pointwise(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    gate: Tensor | None,
     other: Tensor | None,
-    other_weight: Tensor | None,
     residual: Tensor | None,
     relu: bool,
 ) -> Tensor:
-    weight = weight.flatten(1) if weight.ndim == 4 else weight
-    if gate is not None:
-        weight = weight * gate[:, None]
-    if other is not None and other_weight is not None:
-        other_weight = other_weight.flatten(1) if other_weight.ndim == 4 else other_weight
+    if other is not None:
         x = torch.cat([x, other], 1)
-        weight = torch.cat([weight, other_weight.expand(*weight.shape[:-1], -1)], -1)
-    if weight.ndim == 2:
+    if weight.ndim != 3:
         return _finish(conv1x1(x, weight, bias), residual, relu)
     y = (x.flatten(2).mT @ weight.mT).mT.unflatten(2, x.shape[2:])
     return _finish(y if bias is None else y + bias[:, None, None], residual, relu)

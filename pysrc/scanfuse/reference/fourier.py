@@ -22,9 +22,9 @@ def fourier_unit(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return torch.fft.irfft2(spectrum, s=(height, width), norm="ortho")
 
 
-def channel_attention(means: Tensor, weight: Tensor) -> Tensor:
-    """The ECA gate, from a map's (batch, C) means."""
-    return torch.sigmoid(F.conv1d(means[:, None], weight, padding=1))[:, 0]
+def _channel_attention(s: Tensor, weight: Tensor) -> Tensor:
+    """The ECA gate, (batch, C)."""
+    return torch.sigmoid(F.conv1d(s.mean((2, 3))[:, None], weight, padding=1))[:, 0]
 
 
 def fft_conv_block(x: Tensor, *weights: Tensor) -> Tensor:
@@ -32,5 +32,5 @@ def fft_conv_block(x: Tensor, *weights: Tensor) -> Tensor:
     hidden = F.relu(F.conv2d(x, first, first_bias, padding=1))
     s = x + F.conv2d(hidden, second, second_bias, padding=1)
     u = F.relu(conv1x1(x, conv1))
-    gated = channel_attention(s.mean((2, 3)), eca)[:, :, None, None] * s
+    gated = _channel_attention(s, eca)[:, :, None, None] * s
     return conv1x1(torch.cat([gated, conv1x1(u + fourier_unit(u, unit), conv2)], 1), conv3)
