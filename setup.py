@@ -26,6 +26,7 @@ if platform.machine() == "x86_64":
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXX_FLAGS = [
     *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"),
+    "-DNDEBUG",
     *("-Wall", "-Wextra", "-Wno-psabi", "-Wno-maybe-uninitialized", "-Wno-uninitialized"),
     *("-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")),
     *shlex.split(os.environ.get("CXXFLAGS", "")),

@@ -1,7 +1,5 @@
 #include "runtime.h"
 
-#include <sys/mman.h>
-
 #include <exception>
 #include <mutex>
 #include <stdexcept>
@@ -68,20 +66,6 @@ void parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& bod
   if (torch_parallel_for(0, count, grain, run, &job) != 0)
     throw std::runtime_error("torch's thread pool failed");
   if (job.failure) std::rethrow_exception(job.failure);
-}
-
-void advise_huge_pages([[maybe_unused]] const View& output) {
-#ifdef MADV_HUGEPAGE
-  constexpr i64 kHugePage = 2 << 20;
-  i64 last = 0;
-  for (int axis = 0; axis < output.rank; ++axis)
-    last += (output.shape[axis] - 1) * output.stride[axis];
-  const i64 address = reinterpret_cast<i64>(output.data);
-  const i64 begin = round_up(address, kHugePage);
-  const i64 end = (address + (last + 1) * size_of(output.type)) / kHugePage * kHugePage;
-  if (end - begin >= 2 * kHugePage)
-    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace scanfuse

@@ -1,12 +1,11 @@
-// Threads and scratch memory.
+// Threads and tiles.
 #pragma once
 
 #include <algorithm>
 #include <functional>
-#include <memory>
-#include <new>
 #include <vector>
 
+#include "memory.h"
 #include "simd.h"
 
 namespace scanfuse {
@@ -40,10 +39,6 @@ struct Slots {
   }
 };
 
-// Asks the system to back a large, still untouched output with huge pages. Faulting it in 4 kB
-// at a time would take longer than most kernels do.
-void advise_huge_pages(const View& output);
-
 // A row-major float32 matrix that someone else owns.
 struct Tile {
   float* data = nullptr;
@@ -61,8 +56,7 @@ class Scratch : public Tile {
  public:
   Scratch() = default;
   Scratch(i64 rows, i64 columns)
-      : size_(rows * padded(columns)),
-        memory_(static_cast<float*>(operator new(size_ * sizeof(float), kAlignment))) {
+      : size_(rows * padded(columns)), memory_(take_memory(size_ * sizeof(float))) {
     data = memory_.get();
     pitch = padded(columns);
   }
@@ -81,12 +75,8 @@ class Scratch : public Tile {
   }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(float* p) const { operator delete(p, kAlignment); }
-  };
   i64 size_ = 0;
-  std::unique_ptr<float, Free> memory_;
+  Memory memory_;
 };
 
 // Calls body(row, column) for each vector of a rows × columns tile.

@@ -22,7 +22,8 @@ def add_modulator(owner: nn.Module, dim: int) -> None:
 
 def run_modulator(owner: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
     check_map("x", x, owner.conv_1.in_channels)
-    gates = owner.chan_attn.fc[0].weight, owner.chan_attn.fc[2].weight, owner.spat_attn.conv1.weight
+    squeeze, _, excite = owner.chan_attn.fc
+    gates = squeeze.weight, excite.weight, owner.spat_attn.conv1.weight
     return modulate(x, *gates, affine(owner.conv_1), affine(owner.conv_2), residual)
 
 
