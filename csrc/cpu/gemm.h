@@ -37,11 +37,8 @@ class PackedMatrix {
   PackedMatrix(i64 depth, i64 columns)
       : depth_(depth), panels_(ceil_div(columns, kPanel) * depth, std::min(columns, kPanel)) {}
   explicit PackedMatrix(const View& matrix) : PackedMatrix(matrix.shape[0], matrix.shape[1]) {
-    parallel_for(ceil_div(matrix.shape[1], kPanel), grain_for(16 * kPanel * depth_),
-                 [&](i64 begin, i64 end) {
-                   for (i64 c = begin * kPanel; c < end * kPanel; c += kPanel)
-                     read(matrix, all_rows(matrix), block(c, kPanel, matrix.shape[1]), at(0, c));
-                 });
+    for (i64 c = 0; c < matrix.shape[1]; c += kPanel)
+      read(matrix, all_rows(matrix), block(c, kPanel, matrix.shape[1]), at(0, c));
   }
 
   // Valid up to the end of that column's panel.

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "activations.h"
-#include "gemm.h"
-#include "kernels.h"
+#include "norm.h"
+#include "strips.h"
 
 namespace scanfuse {
 
@@ -23,18 +23,14 @@ struct WindowLayout {
         hidden(w.in_weight.shape[0] / (gated ? 2 : 1)),
         wide(padded(hidden) * (gated ? 2 : 1)) {}
 
-  // Calls body(channels of the weights, the first column of the wide tensor that holds them), on
-  // several threads.
+  // Calls body(channels of the weights, the first column of the wide tensor that holds them).
   template <class Body>
   void for_groups(Body body) const {
-    const i64 size = gated ? kGroup : kPanel;
-    parallel_for(ceil_div(hidden, size), grain_for(16 * kPanel * inputs), [&](i64 begin, i64 end) {
-      for (i64 c = begin * size; c < end * size; c += size) {
-        const Range channels = block(c, size, hidden);
-        body(channels, gated ? 2 * c : c);
-        if (gated) body(Range{hidden + c, channels.count}, 2 * c + padded(channels.count));
-      }
-    });
+    for (i64 c = 0; c < hidden; c += gated ? kGroup : kPanel) {
+      const Range channels = block(c, gated ? kGroup : kPanel, hidden);
+      body(channels, gated ? 2 * c : c);
+      if (gated) body(Range{hidden + c, channels.count}, 2 * c + padded(channels.count));
+    }
   }
 };
 
@@ -71,37 +67,54 @@ class Ring {
   Scratch rows_;
 };
 
-// The columns of a strip, with a margin on each side, and the part of them that is on the map.
-struct Margins {
-  Range all, inside;
+// Makes the rows of the wide tensor.
+class Expander {
+ public:
+  Expander(const Expansion& e, const Strips& strips, const RowNorm& norm, i64 margin)
+      : ring(strips.widest() + 2 * margin, e.wide),
+        e_(e),
+        norm_(norm),
+        height_(strips.height),
+        x_(strips, e.inputs, margin),
+        several_(strips.rows_at_once() > 1),
+        products_(several_ ? strips.most_pixels(0) : 0, e.wide) {}
 
-  Margins(Range strip, i64 margin, i64 width)
-      : all{strip.first - margin, strip.count + 2 * margin} {
-    const i64 first = std::max<i64>(all.first, 0);
-    inside = {first, std::min(all.end(), width) - first};
+  void restart() { x_.restart(); }
+
+  // Moves on to row y, which may be beyond the map. The walk ends before row `end`.
+  void reach(const View& x, i64 y, i64 end, const Margins& margins) {
+    y_ = y, on_map_ = y >= 0 && y < height_;
+    const i64 count = on_map_ ? x_.reach(x, y, end, margins.inside) : 0;
+    if (count > 0 && norm_) norm_.apply(x_.spare, x_.values, count), x_.values = x_.spare;
+    if (count > 0 && several_) multiply(products_, 0, count, e_.wide, nullptr);
   }
 
-  i64 skipped() const { return inside.first - all.first; }
-
-  // Zeroes what the convolution sees beyond the map, in one panel of a row.
-  void pad(Tile row, bool whole_row) const {
-    const i64 before = whole_row ? all.count : skipped(),
-              after = whole_row ? all.count : skipped() + inside.count;
-    std::fill(row[0], row[before], 0.f);
-    std::fill(row[after], row[all.count], 0.f);
+  // Puts a panel of that row in the ring.
+  void put(i64 column, const Margins& margins, Lookahead* ahead = nullptr) const {
+    const Tile row = ring.at(y_, column), inside = row.from(margins.skipped());
+    const i64 count = margins.inside.count, columns = std::min(kPanel, e_.wide - column);
+    margins.pad(row, !on_map_);
+    if (on_map_ && several_) copy_tile(inside, products_.from(x_.offset, column), count, columns);
+    else if (on_map_) multiply(inside, column, count, columns, ahead);
   }
+
+  const Ring ring;
+
+ private:
+  void multiply(Tile out, i64 column, i64 count, i64 columns, Lookahead* ahead) const {
+    gemm(out, x_.values, e_.matrix.from(0, column), count, e_.inputs, columns,
+         repeated(e_.vectors[Expansion::kInBias] + column), ahead);
+  }
+
+  const Expansion& e_;
+  const RowNorm& norm_;
+  const i64 height_;
+  RowsAhead x_;
+  const bool several_;
+  const Scratch products_;
+  i64 y_ = 0;
+  bool on_map_ = false;
 };
-
-// Puts a panel of row y of the wide tensor in the ring. `x` is null for a row beyond the map.
-inline void expand(const Ring& ring, i64 y, i64 column, const Margins& margins, Tile x,
-                   const Expansion& e, Lookahead* ahead = nullptr) {
-  const Tile row = ring.at(y, column);
-  margins.pad(row, !x.data);
-  if (x.data)
-    gemm(row.from(margins.skipped()), x, e.matrix.from(0, column), margins.inside.count, e.inputs,
-         std::min(kPanel, e.wide - column), repeated(e.vectors[Expansion::kInBias] + column),
-         ahead);
-}
 
 // Calls emit(p, the depthwise convolution at pixel p + 1 of the ring's row y) for one vector of
 // channels. Each pixel is loaded once, and adds to the three results that it is part of.
@@ -126,29 +139,5 @@ SF_INLINE void depthwise(const Ring& ring, i64 y, i64 column, i64 count, const E
     emit(p, done);
   }
 }
-
-// A map as strips of at most `widest` columns, whose rows are the units of work.
-struct Strips {
-  i64 height, width, per_item, count;
-
-  Strips(const View& maps, i64 widest)
-      : height(maps.shape[1]),
-        width(maps.shape[2]),
-        per_item(ceil_div(width, widest)),
-        count(maps.shape[0] * per_item * height) {}
-
-  i64 widest() const { return ceil_div(width, per_item); }
-
-  // Calls body(batch item, rows, columns) for the units [begin, end).
-  template <class Body>
-  void visit(i64 begin, i64 end, Body body) const {
-    while (begin < end) {
-      const i64 strip = begin / height % per_item, first = width * strip / per_item;
-      const Range rows = block(begin % height, end - begin, height);
-      body(begin / height / per_item, rows, Range{first, width * (strip + 1) / per_item - first});
-      begin += rows.count;
-    }
-  }
-};
 
 }  // namespace scanfuse

@@ -2,7 +2,6 @@
 //
 // As a row of the wide tensor is recomputed, the row above it gets the gradient of its
 // convolution, in a second ring, and the row above that gets its own gradient.
-#include "sums.h"
 #include "window.h"
 
 namespace scanfuse {
@@ -32,41 +31,46 @@ class Backward {
         transposes(transposes),
         height(strips.height),
         width(strips.width),
-        outputs{0, outputs},
+        outputs(outputs),
         dvectors(sums[0]),
         dmatrix(sums[1]),
         dout(sums[2]),
-        wide(strips.widest() + 4, e.wide),
+        expander(e, strips, no_norm, 2),
         dconv(strips.widest() + 2, e.wide),
-        input(strips.widest() + 4, e.inputs),
-        incoming(strips.widest() + 2, outputs),
-        hidden(strips.widest() + 2, e.hidden),
-        gates(strips.widest() + 2, kLanes),
-        dwide(strips.widest(), e.wide) {}
+        incoming(strips, outputs, 1),
+        dwide(strips, transposes.to_input, e.wide, e.inputs),
+        input(strips.widest(), e.inputs),
+        hidden(e.gated ? strips.most_pixels(1) : 0, e.hidden),
+        gates(strips.widest() + 2, kLanes) {}
 
   void run(const View& dx, const View& x, const View& dy, Range rows, Range columns) {
     const Margins outer(columns, 2, width), inner(columns, 1, width);
-    const auto on_map = [&](i64 y) { return y >= 0 && y < height; };
+    expander.restart(), incoming.restart();
     for (i64 y = rows.first - 2; y < rows.end() + 2; ++y) {
-      const Tile source = on_map(y) ? borrow(x[y], outer.inside, {0, e.inputs}, input) : Tile{};
-      for (i64 panel = 0; panel < e.wide; panel += kPanel) expand(wide, y, panel, outer, source, e);
+      expander.reach(x, y, rows.end() + 2, outer);
+      for (i64 panel = 0; panel < e.wide; panel += kPanel) expander.put(panel, outer);
       if (y >= rows.first) {
-        if (on_map(y - 1))
-          through_activation(dy[y - 1], y - 1, inner, y > rows.first && y <= rows.end());
+        const bool on_map = y > 0 && y <= height;
+        if (on_map) through_activation(dy, y - 1, rows, inner);
         for (i64 panel = 0; panel < e.wide; panel += kPanel)
-          inner.pad(dconv.at(y - 1, panel), !on_map(y - 1));
+          inner.pad(dconv.at(y - 1, panel), !on_map);
       }
-      if (y - 2 >= rows.first) through_convolutions(dx[y - 2], x[y - 2], y - 2, columns);
+      if (y - 2 >= rows.first) {
+        through_convolutions(x[y - 2], y - 2, columns);
+        dwide.finish_row(dx, {}, y - 2, rows.end(), columns);
+      }
     }
   }
 
  private:
-  // Fills row y of dconv. A row that is `own` also adds to the output weight's gradient.
-  void through_activation(const View& dy, i64 y, const Margins& margins, bool own) {
+  // Fills row y of dconv. One of the walk's `own` rows also adds to the output weight's gradient.
+  void through_activation(const View& dy, i64 y, Range own, const Margins& margins) {
     const i64 count = margins.all.count, skipped = margins.skipped(), real = margins.inside.count;
-    const Tile rows = borrow(dy, margins.inside, outputs, incoming);
-    const Tile dhidden = e.gated ? Tile(hidden) : rows;
-    if (e.gated) gemm(hidden, rows, transposes.from_out, real, outputs.count, e.hidden);
+    const i64 fresh = incoming.reach(dy, y, own.end() + 1, margins.inside);
+    if (e.gated && fresh > 0)
+      gemm(hidden, incoming.values, transposes.from_out, fresh, outputs, e.hidden);
+    const Tile rows = incoming.values.from(incoming.offset);
+    const Tile dhidden = e.gated ? hidden.from(incoming.offset) : rows;
     float* const gate = gates.data;
     for (i64 panel = 0; panel < e.wide; panel += kPanel) {
       const i64 size = std::min(kPanel, e.wide - panel) / (e.gated ? 2 : 1);
@@ -91,14 +95,14 @@ class Backward {
         }
       }
     }
-    if (e.gated && own)
-      dout.add_products(rows.from(1 - skipped), hidden.from(1 - skipped), count - 2);
+    if (e.gated && y >= own.first && y < own.end())
+      dout.add_products(rows.from(1 - skipped), dhidden.from(1 - skipped), count - 2);
   }
 
-  void through_convolutions(const View& dx, const View& x, i64 y, Range columns) {
+  void through_convolutions(const View& x, i64 y, Range columns) {
     const i64 count = columns.count;
     for (i64 c = 0; c < e.wide; c += kLanes) {
-      const Tile to = dwide.from(0, c), values = wide.at(y, c).from(2);
+      const Tile to = dwide.next().from(0, c), values = wide.at(y, c).from(2);
       Vec dtaps[9] = {}, dbias{}, din_bias{};
       depthwise<true>(dconv, y, c, count, e, [&](i64 p, Vec v) { store(to[p], v), din_bias += v; });
       const float* around[] = {dconv.at(y - 1, c).data, dconv.at(y, c).data,
@@ -116,19 +120,19 @@ class Backward {
       add_to(dvectors[Expansion::kInBias] + c, din_bias);
     }
     dvectors.count(count);
-    dmatrix.add_products(borrow(x, columns, {0, e.inputs}, input), dwide, count);
-    const Destination row(dx, columns, input);
-    gemm(row, dwide, transposes.to_input, count, e.wide, e.inputs);
-    row.commit();
+    dmatrix.add_products(borrow(x, columns, {0, e.inputs}, input), dwide.next(), count);
   }
 
   const Expansion& e;
   const Transposes& transposes;
-  const i64 height, width;
-  const Range outputs;
+  const i64 height, width, outputs;
   LongSum &dvectors, &dmatrix, &dout;  // the first two are like those of Expansion
-  const Ring wide, dconv;
-  const Scratch input, incoming, hidden, gates, dwide;
+  const RowNorm no_norm{Norm{}};
+  Expander expander;
+  const Ring &wide = expander.ring, dconv;
+  RowsAhead incoming;
+  RowsBehind dwide;
+  const Scratch input, hidden, gates;
 };
 
 }  // namespace
