@@ -17,6 +17,8 @@ import scanfuse as sf
 from scanfuse.tools import check
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+TORCHRUN += ("--nproc-per-node=2",)
 TINY_SR = {"groups": 1, "blocks": 1, "width": 8, "encoder_blocks": 1, "d_state": 3}
 TINY_SR |= {"head_width": 16, "heads": 2, "hidden_width": 12}
 TINY_C2 = {"widths": (8, 8, 16), "depths": (1, 1, 1), "latent_depth": 1, "refine_depth": 1}

@@ -5,7 +5,7 @@ import pytest
 from scanfuse import cli
 from scanfuse.cli.common import parse_settings
 from tests.pictures import load, pairs, save, scene
-from tests.support import heed_ctrl_c, run
+from tests.support import TORCHRUN, heed_ctrl_c, run
 
 
 @pytest.fixture
@@ -110,15 +110,7 @@ def test_settings():
 
 
 def test_two_processes_share_a_folder(scanfuse, tmp_path):
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        "-m",
-        "scanfuse",
-    )
+    launcher = *TORCHRUN, "-m", "scanfuse"
     source, common = pairs(tmp_path) / "gt", ("--scale=2", "--device=cpu", "--json")
     # A file that both took would be refused the second time.
     outcome = json.loads(run(*launcher, "upscale", source, "-o", tmp_path / "out", *common).stdout)
@@ -126,10 +118,8 @@ def test_two_processes_share_a_folder(scanfuse, tmp_path):
         "written": [str(tmp_path / "out" / f"{i}.png") for i in range(3)],
         "failed": {},
     }
-    two, one = (
-        json.loads(run(*launcher, "eval", source, *common).stdout),
-        json.loads(scanfuse("eval", source, *common)[1]),
-    )
+    two = json.loads(run(*launcher, "eval", source, *common).stdout)
+    one = json.loads(scanfuse("eval", source, *common)[1])
     assert [row["name"] for row in two["images"]] == ["0.png", "1.png", "2.png"]
     assert two["mean"]["model"] == pytest.approx(one["mean"]["model"], rel=1e-3)
 

@@ -2,7 +2,7 @@
 
 from .cluster import cluster_gather_parts, cluster_match, cluster_spread
 from .norm import channel_norm, channel_norm_backward, norm_gate
-from .scan import scan_carry, scan_tiling
+from .scan import SCAN_STEPS, scan_carry, scan_tiling
 from .scan_backward import scan_checkpoint, scan_reverse
 from .scan_forward import scan_sweep
 from .spectral import hermitian_step, spectral_product, spectral_weight_parts

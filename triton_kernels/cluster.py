@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .maps import SIDES, project, read_pixels, write_pixels
-from .tiles import cdiv, dot_side, launch, origin, product, read_matrix, read_vector, write
+from .tiles import dot_side, launch, origin, product, read_matrix, read_vector, write
 
 PIXELS = tl.constexpr(64)
 NORM_FLOOR = tl.constexpr(1e-12)
@@ -17,7 +17,7 @@ NORM_FLOOR = tl.constexpr(1e-12)
 
 def _blocks(x: Tensor, fold: int) -> int:
     """Of the largest region."""
-    return cdiv(cdiv(x.shape[1], fold) * cdiv(x.shape[2], fold), PIXELS.value)
+    return triton.cdiv(triton.cdiv(x.shape[1], fold) * triton.cdiv(x.shape[2], fold), PIXELS.value)
 
 
 @triton.jit
@@ -185,10 +185,8 @@ def _gather_kernel(
     """Each row of a part is a sum, and then its total score."""
     ACROSS: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
     b, region, part, tile = _find((ROWS + 15) // 16 * ACROSS, jobs, FOLD)
-    rows, c = (
-        tile // ACROSS * 16 + tl.arange(0, 16),
-        tile % ACROSS * BLOCK_C + tl.arange(0, BLOCK_C),
-    )
+    rows = tile // ACROSS * 16 + tl.arange(0, 16)
+    c = tile % ACROSS * BLOCK_C + tl.arange(0, BLOCK_C)
     sums, totals = tl.zeros((BLOCK_C, 16), tl.float32), tl.zeros((PIXELS, 16), tl.float32)
     block = part
     while block < tl.cdiv(tl.cdiv(height, FOLD) * tl.cdiv(width, FOLD), PIXELS):
@@ -208,7 +206,7 @@ def cluster_gather_parts(
 ) -> None:
     count, rows, channels = parts.shape[2], parts.shape[3], x.shape[3]
     block_c = dot_side(channels, 64)
-    programs = parts.shape[:3].numel() * cdiv(rows, 16) * cdiv(channels, block_c)
+    programs = parts.shape[:3].numel() * triton.cdiv(rows, 16) * triton.cdiv(channels, block_c)
     sizes = *x.shape[1:3], count, fold, rows, rows // scores.shape[1], channels, block_c
     launch(_gather_kernel, programs, parts, x, _as_map(scores), _as_map(indices), *sizes)
 
@@ -230,10 +228,8 @@ def _spread_kernel(
     ADD: tl.constexpr,
 ) -> None:
     b, region, block, tile = _find((C + BLOCK_C - 1) // BLOCK_C, jobs, FOLD)
-    pixels, c = (
-        _region_block(b, region, block, height, width, FOLD),
-        tile * BLOCK_C + tl.arange(0, BLOCK_C),
-    )
+    pixels = _region_block(b, region, block, height, width, FOLD)
+    c = tile * BLOCK_C + tl.arange(0, BLOCK_C)
     total = tl.zeros((PIXELS, BLOCK_C), tl.float32)
     for first in range(0, ROWS, 16):
         rows = first + tl.arange(0, 16)
@@ -249,6 +245,6 @@ def cluster_spread(
 ) -> None:
     batch, regions, rows, channels = weights.shape
     blocks, block_c = _blocks(out, fold), dot_side(channels, 64)
-    programs = batch * regions * blocks * cdiv(channels, block_c)
+    programs = batch * regions * blocks * triton.cdiv(channels, block_c)
     sizes = *out.shape[1:3], blocks, fold, rows, rows // scores.shape[1], channels, block_c
     launch(_spread_kernel, programs, out, weights, _as_map(scores), _as_map(indices), *sizes, add)

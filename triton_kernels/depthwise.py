@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .maps import SIDES, pixel_block, read_pixels, shifted, write_pixels
-from .tiles import LOG2E, cdiv, launch, normal_mass, read_row, read_vector, sigmoid, write
+from .tiles import LOG2E, launch, normal_mass, read_row, read_vector, sigmoid, write
 
 PIXELS = tl.constexpr(16)
 LANES = tl.constexpr(32)
@@ -72,7 +72,9 @@ def activate(
     hidden: Tensor, wide: Tensor, taps: Tensor, bias: Tensor | None, dconv: Tensor | None = None
 ) -> None:
     batch, height, width, channels = hidden.shape
-    programs = batch * cdiv(height * width, PIXELS.value) * cdiv(channels, LANES.value)
+    programs = (
+        batch * triton.cdiv(height * width, PIXELS.value) * triton.cdiv(channels, LANES.value)
+    )
     launch(
         _activate_kernel,
         programs,
@@ -133,8 +135,8 @@ def transpose_convolution(wide: Tensor, dconv: Tensor, taps: Tensor) -> Tensor:
     """Replaces `wide` with its gradient. Returns (11, channels): the gradients of the
     convolution's bias, of its nine taps, and of a bias on `wide`."""
     batch, height, width, channels = wide.shape
-    blocks = batch * cdiv(height * width, PIXELS.value)
+    blocks = batch * triton.cdiv(height * width, PIXELS.value)
     parts = wide.new_empty(min(blocks, PARTS), 11, channels, dtype=torch.float32)
-    programs = len(parts) * cdiv(channels, LANES.value)
+    programs = len(parts) * triton.cdiv(channels, LANES.value)
     launch(_transpose_kernel, programs, wide, parts, dconv, taps, height, width, blocks, channels)
     return parts.sum(0)

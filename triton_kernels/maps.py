@@ -14,7 +14,7 @@ SIDES = ("height", "width", "jobs")
 def pixel_block(
     block: tl.tensor, height: tl.tensor, width: tl.tensor, PIXELS: tl.constexpr
 ) -> tl.tuple:
-    """Each batch item has cdiv(H·W, PIXELS) blocks."""
+    """Each batch item has triton.cdiv(H·W, PIXELS) blocks."""
     per_item = tl.cdiv(height * width, PIXELS)
     p = block % per_item * PIXELS + tl.arange(0, PIXELS)
     return block // per_item, p // width, p % width, p < height * width
@@ -41,9 +41,8 @@ def _places(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tenso
         across = (c // 2).to(tl.int64) * tensor[4] + c % 2 * tensor[5]
     else:
         across = c.to(tl.int64) * tensor[4]
-    return pixel_starts(tensor, pixels) + across[None, :], pixels[3][:, None] & (c < channels)[
-        None, :
-    ]
+    mask = pixels[3][:, None] & (c < channels)[None, :]
+    return pixel_starts(tensor, pixels) + across[None, :], mask
 
 
 @triton.jit

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .maps import SIDES, pixel_block, project, read_pixels, write_pixels
 from .tiles import (
-    cdiv,
     dot_side,
     launch,
     needs_exact_products,
@@ -47,7 +46,7 @@ def _tiling(x: Tensor, norm: Any) -> tuple[int, dict[str, Any]]:
     pixels = max(1, 2048 // block_c)
     constants = {"C": channels, "BLOCK_C": block_c, "PIXELS": pixels, "CENTRED": norm.centred}
     warps = min(16, max(4, block_c // 512))
-    return batch * cdiv(height * width, pixels), {**constants, "warps": warps}
+    return batch * triton.cdiv(height * width, pixels), {**constants, "warps": warps}
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -94,10 +93,8 @@ def _norm_backward_kernel(
     CENTRED: tl.constexpr,
 ) -> None:
     c, block = tl.arange(0, BLOCK_C), tl.program_id(0)
-    dweight, dbias = (
-        tl.zeros((PIXELS, BLOCK_C), tl.float32),
-        tl.zeros((PIXELS, BLOCK_C), tl.float32),
-    )
+    dweight = tl.zeros((PIXELS, BLOCK_C), tl.float32)
+    dbias = tl.zeros((PIXELS, BLOCK_C), tl.float32)
     while block < jobs:
         pixels = pixel_block(block, height, width, PIXELS)
         unit, factor = standardise(read_pixels(x, pixels, c, C), c, eps, C, CENTRED)
@@ -176,9 +173,8 @@ def _gate_kernel(
     total = tl.zeros((GATE_PIXELS, BLOCK), tl.float32)
     for first in range(0, D, 32):
         d = first + lanes
-        z = project(x, pixels, weights.gate_weight, (), d, D, C, EXACT) + read_vector(
-            weights.gate_bias, d, D
-        )
+        z = project(x, pixels, weights.gate_weight, (), d, D, C, EXACT)
+        z += read_vector(weights.gate_bias, d, D)
         normed = (
             _deviation(y, pixels, weights.shift, mean, d, D)
             * factor
@@ -199,7 +195,7 @@ def norm_gate(
 ) -> None:
     batch, height, width, outputs = out.shape
     block = dot_side(outputs, 128)
-    programs = batch * cdiv(height * width, GATE_PIXELS.value) * cdiv(outputs, block)
+    programs = batch * triton.cdiv(height * width, GATE_PIXELS.value) * triton.cdiv(outputs, block)
     tensors = out, y, x, residual, weights, norm.weight, norm.bias
     sizes = height, width, x.shape[3], y.shape[3], outputs, block
     launch(

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .tiles import LOG2E, launch, origin, packed, power_of_2, product, read, read_row, softplus
 
-STEPS = tl.constexpr(16)
+SCAN_STEPS = 16
+STEPS = tl.constexpr(SCAN_STEPS)
 
 
 def scan_tiling(states: int) -> tuple[int, int, int]:
@@ -32,7 +33,7 @@ def launch_jobs(
     per_step = 3 * block_d + 2 * block_n
     if reversing:  # the results too, the softplus's slopes, and the states
         per_step = 2 * per_step + block_d * (1 + block_n)
-    scratch = inputs.A.new_empty(jobs.programs, STEPS.value * per_step)
+    scratch = inputs.A.new_empty(jobs.programs, SCAN_STEPS * per_step)
     sizes = (
         jobs.total,
         jobs.first_k,

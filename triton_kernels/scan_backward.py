@@ -127,11 +127,9 @@ def _checkpoint_kernel(
         first = s * span
         while first < tl.minimum((s + 1) * span, length):
             tl.store(states_at(checkpoints, (b, slot, first // STEPS), d, BLOCK_N), h)
-            steps, c, m = (
-                first + tl.arange(0, STEPS),
-                fresh(d, first, BLOCK_D),
-                fresh(n, first, BLOCK_N),
-            )
+            steps = first + tl.arange(0, STEPS)
+            c = fresh(d, first, BLOCK_D)
+            m = fresh(n, first, BLOCK_N)
             live, at = steps < length, positions(order, b, k, steps, length, width)
             _stage(areas, inputs, dy, (b, k), at, live, c, m, channels, N, R, SOFTPLUS)
             for t in tl.range(STEPS, loop_unroll_factor=2):
@@ -214,11 +212,9 @@ def _reverse_kernel(
         dD, dbias = tl.zeros((BLOCK_D,), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
         first = (tl.minimum((s + 1) * span, length) - 1) // STEPS * STEPS
         while first >= s * span:
-            steps, c, m = (
-                first + tl.arange(0, STEPS),
-                fresh(d, first, BLOCK_D),
-                fresh(n, first, BLOCK_N),
-            )
+            steps = first + tl.arange(0, STEPS)
+            c = fresh(d, first, BLOCK_D)
+            m = fresh(n, first, BLOCK_N)
             live, at = steps < length, positions(order, b, k, steps, length, width)
             sequence = fresh(b, first, 1), fresh(k, first, 1)
             raw = _stage(areas, inputs, dy, sequence, at, live, c, m, channels, N, R, SOFTPLUS)

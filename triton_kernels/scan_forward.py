@@ -48,11 +48,9 @@ def _sweep_kernel(
 ) -> None:
     """With y, the scan itself. Without, each span's end state from zero, and its ΣΔ."""
     deltas = origin(scratch, (tl.program_id(0),))
-    xs, ys, Bs = (
-        deltas + STEPS * BLOCK_D,
-        deltas + 2 * STEPS * BLOCK_D,
-        deltas + 3 * STEPS * BLOCK_D,
-    )
+    xs = deltas + STEPS * BLOCK_D
+    ys = deltas + 2 * STEPS * BLOCK_D
+    Bs = deltas + 3 * STEPS * BLOCK_D
     Cs = Bs + STEPS * BLOCK_N
     lane, n = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
     job = tl.program_id(0)
@@ -75,11 +73,9 @@ def _sweep_kernel(
         total = tl.zeros((BLOCK_D,), tl.float32)
         first = s * span
         while first < tl.minimum((s + 1) * span, length):
-            steps, c, m = (
-                first + tl.arange(0, STEPS),
-                fresh(d, first, BLOCK_D),
-                fresh(n, first, BLOCK_N),
-            )
+            steps = first + tl.arange(0, STEPS)
+            c = fresh(d, first, BLOCK_D)
+            m = fresh(n, first, BLOCK_N)
             live, at = steps < length, positions(order, b, k, steps, length, width)
             mask = live[:, None] & (c < channels)[None, :]
             delta = step_size(raw_delta(inputs, b, k, at, live, c, channels, R), live, SOFTPLUS)

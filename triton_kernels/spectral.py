@@ -9,10 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .maps import SIDES, pixel_block, project, read_pixels, write_pixels
-from .tiles import cdiv, dot_side, launch, product, read_vector, write
+from .tiles import dot_side, launch, product, read_vector, write
 
 POINTS = tl.constexpr(64)
-RELU, MASK = tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -26,40 +25,30 @@ def _mix_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
-    FINISH: tl.constexpr,
+    RELU: tl.constexpr,
+    MASK: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
     points = pixel_block(tl.program_id(0) // TILES, height, width, POINTS)
     rows = tl.program_id(0) % TILES * BLOCK + tl.arange(0, BLOCK)
-    mixed = project(spectrum, points, weight, (), rows, OUTPUTS, INPUTS) + read_vector(
-        bias, rows, OUTPUTS
-    )
-    if FINISH == RELU:
-        mixed = tl.where(mixed <= 0, 0.0, mixed)
-    if FINISH == MASK:
-        mixed = tl.where(mixed <= 0, 0.0, read_pixels(out, points, rows, OUTPUTS))
+    mixed = project(spectrum, points, weight, (), rows, OUTPUTS, INPUTS)
+    mixed += read_vector(bias, rows, OUTPUTS)
+    if RELU:
+        passed = read_pixels(out, points, rows, OUTPUTS) if MASK else mixed
+        mixed = tl.where(mixed <= 0, 0.0, passed)
     write_pixels(out, points, rows, OUTPUTS, mixed)
 
 
 def spectral_product(
-    out: Tensor, spectrum: Tensor, weight: Tensor, bias: Tensor | None, finish: int
+    out: Tensor, spectrum: Tensor, weight: Tensor, bias: Tensor | None, relu: bool, mask: bool
 ) -> None:
     batch, height, columns = out.shape[:3]
     block = dot_side(weight.shape[0], 64)
-    programs = batch * cdiv(height * columns, POINTS.value) * cdiv(weight.shape[0], block)
-    launch(
-        _mix_kernel,
-        programs,
-        out,
-        spectrum,
-        weight,
-        bias,
-        height,
-        columns,
-        *weight.shape,
-        block,
-        finish,
+    programs = (
+        batch * triton.cdiv(height * columns, POINTS.value) * triton.cdiv(weight.shape[0], block)
     )
+    sizes = height, columns, *weight.shape, block
+    launch(_mix_kernel, programs, out, spectrum, weight, bias, *sizes, relu, mask)
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -80,7 +69,7 @@ def _hermitian_kernel(
 
 def hermitian_step(edges: Tensor) -> None:
     batch, height, columns, channels, _ = edges.shape
-    programs = batch * cdiv((height // 2 + 1) * columns, POINTS.value)
+    programs = batch * triton.cdiv((height // 2 + 1) * columns, POINTS.value)
     launch(_hermitian_kernel, programs, edges, height, columns, 2 * channels)
 
 
@@ -116,15 +105,11 @@ def _weight_kernel(
 
 
 def spectral_weight_parts(parts: Tensor, spectrum: Tensor, passed: Tensor, width: int) -> None:
-    (batch, height, columns), outputs, inputs = (
-        spectrum.shape[:3],
-        parts.shape[1],
-        parts.shape[2] - 1,
-    )
-    programs, blocks = (
-        len(parts) * cdiv(outputs, 32) * cdiv(inputs, 32),
-        batch * cdiv(height * columns, POINTS.value),
-    )
+    (batch, height, columns) = spectrum.shape[:3]
+    outputs = parts.shape[1]
+    inputs = parts.shape[2] - 1
+    programs = len(parts) * triton.cdiv(outputs, 32) * triton.cdiv(inputs, 32)
+    blocks = batch * triton.cdiv(height * columns, POINTS.value)
     launch(
         _weight_kernel, programs, parts, spectrum, passed, height, width, blocks, outputs, inputs
     )

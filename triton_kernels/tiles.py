@@ -24,10 +24,6 @@ def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor, *(0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def cdiv(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
 def power_of_2(at_least: int) -> int:
     return 1 << (int(at_least) - 1).bit_length()
 

@@ -18,7 +18,6 @@ from .depthwise import activate, transpose_convolution
 from .maps import SIDES, read_pixels, shifted, write_pixels
 from .norm import channel_norm, standardise
 from .tiles import (
-    cdiv,
     dot_side,
     fresh,
     launch,
@@ -91,10 +90,8 @@ def _window_kernel(
     inside = (row > 0) & (row < PATCH_ROWS - 1) & (column > 0) & (column < PATCH_COLUMNS - 1)
     down, across = tl.cdiv(height, PATCH_ROWS - 2), tl.cdiv(width, PATCH_COLUMNS - 2)
     while job < jobs:
-        top, left = (
-            job // across % down * (PATCH_ROWS - 2) - 1,
-            job % across * (PATCH_COLUMNS - 2) - 1,
-        )
+        top = job // across % down * (PATCH_ROWS - 2) - 1
+        left = job % across * (PATCH_COLUMNS - 2) - 1
         patch = shifted((job // across // down, row, column, p >= 0), top, left, height, width)
         own = patch[0], patch[1], patch[2], patch[3] & inside
         c = fresh(tl.arange(0, BLOCK), job, BLOCK)
@@ -164,7 +161,11 @@ def window_forward(out: Tensor, x: Tensor, norm: Any, weights: Any, residual: bo
     widest = max(channels, out.shape[3] if gated else 0)
     if widest > WIDEST_FUSED:
         return _banded_forward(out, x, norm, weights, residual)
-    jobs = batch * cdiv(height, PATCH_ROWS.value - 2) * cdiv(width, PATCH_COLUMNS.value - 2)
+    jobs = (
+        batch
+        * triton.cdiv(height, PATCH_ROWS.value - 2)
+        * triton.cdiv(width, PATCH_COLUMNS.value - 2)
+    )
     scratch = x.new_empty(
         min(jobs, PROGRAMS),
         (PATCH_ROWS.value * PATCH_COLUMNS.value + 2 * MARGIN.value) * 16,

@@ -34,6 +34,7 @@ PYBIND11_MODULE(SF_MODULE, module) {
   learn_tensor_protocol();
   module.def("supported_instruction_sets", &supported_instruction_sets);
   module.def("use_torch_threads", &use_torch_threads);
+  module.def("free_idle_memory", &free_idle_memory);
   module.attr("SCAN_CHUNK") = kScanChunk;
   module.attr("SCAN_ROW_ALIGN") = kScanRowAlign;
   SF_KERNEL(copy);

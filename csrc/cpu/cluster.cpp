@@ -122,94 +122,123 @@ void fill_rows(Tile tile, i64 rows, const float* values, i64 step) {
               [&](i64 row, i64 p) { store(tile[row] + p, splat(values[row * step])); });
 }
 
+struct Match {
+  const View &scores, &indices, &norms, &x, &probes, &probe_bias, &signs;
+  const Scratch key_matrix, key_shift;
+  const i64 channels = x.shape[3], rows = probes.shape[2],
+            heads = (norms ? norms : scores).shape[1];
+  const i64 centroids = rows / heads;
+};
+
+class Matcher {
+ public:
+  Matcher(const Match& m, i64 depth)
+      : m(m),
+        depth(depth),
+        spare(kBlock, m.channels),
+        lanes(m.channels, kBlock),
+        dots(m.rows, kBlock),
+        key(m.key_matrix.data ? depth : 0, kBlock),
+        probe(m.probes) {}
+
+  void run(const Block& block) {
+    const i64 count = block.pixels.count, keys = m.key_matrix.data ? m.heads * depth : 0;
+    const View map = block.of(m.x);
+    transpose(lanes, borrow(map, block.pixels, {0, m.channels}, spare), count, m.channels);
+    ahead.clear();
+    ahead.add(map, scanfuse::block(block.pixels.end(), kBlock, block.region.pixels()));
+    ahead.spread_over(gemm_turns(m.rows + keys, m.channels, count));
+    probe.load_for(block);
+    if (const View bias = m.probe_bias[block.b][block.index])
+      fill_rows(dots, m.rows, bias.as<float>(), bias.stride[0]);
+    gemm(dots, probe, lanes, m.rows, m.channels, count, m.probe_bias ? Tile(dots) : Tile{}, &ahead);
+    for (i64 head = 0; head < m.heads; ++head) {
+      const Tile own = dots.from(head * m.centroids);
+      if (m.norms) divide_by_key(own, block, head);
+      if (m.signs) put_best(own, block, head);
+      else if (m.indices) put_chosen(own, block, head);
+      else
+        for (i64 k = 0; k < m.centroids; ++k)
+          block.put(m.scores[block.b][head * m.centroids + k], own[k]);
+    }
+  }
+
+ private:
+  void divide_by_key(Tile own, const Block& block, i64 head) {
+    const i64 count = block.pixels.count;
+    if (m.key_matrix.data)
+      gemm(key, m.key_matrix.from(head * depth), lanes, depth, m.channels, count, {}, &ahead);
+    const Tile f = m.key_matrix.data ? Tile(key) : lanes.from(head * depth);
+    Vec lengths[kBlock / kLanes] = {};
+    for (i64 i = 0; i < depth; ++i) {
+      const float shift = m.key_shift.data ? m.key_shift.data[head * depth + i] : 0.f;
+      SF_UNROLL
+      for (int j = 0; j < kBlock / kLanes; ++j) {
+        const Vec v = load(f[i] + j * kLanes) + shift;
+        lengths[j] += v * v;
+      }
+    }
+    float values[kBlock];
+    for (i64 p = 0; p < count; p += kLanes)
+      store(values + p, max(splat(kNormFloor), sqrt(lengths[p / kLanes])));
+    for_vectors(m.centroids, count,
+                [&](i64 k, i64 p) { store(own[k] + p, load(own[k] + p) / load(values + p)); });
+    block.put(m.norms[block.b][head], values);
+  }
+
+  void put_best(Tile own, const Block& block, i64 head) const {
+    const float sign = m.signs.as<float>()[block.index * m.signs.stride[0]];
+    IntVec winners[kBlock / kLanes];
+    for (i64 p = 0; p < block.pixels.count; p += kLanes) {
+      Vec best = load(own[0] + p);
+      IntVec index{};
+      for (i64 k = 1; k < m.centroids; ++k) {
+        const IntVec wins = load(own[k] + p) * sign > best * sign;
+        best = wins ? load(own[k] + p) : best, index = wins ? IntVec{} + int(k) : index;
+      }
+      store(own[0] + p, best), winners[p / kLanes] = index;
+    }
+    block.put(m.indices[block.b][head], reinterpret_cast<const std::int32_t*>(winners));
+    block.put(m.scores[block.b][head], own[0]);
+  }
+
+  void put_chosen(Tile own, const Block& block, i64 head) const {
+    std::int32_t chosen[kBlock];
+    block.get(chosen, m.indices[block.b][head]);
+    for (i64 p = 0; p < block.pixels.count; ++p)
+      own[0][p] = chosen[p] >= 0 && chosen[p] < m.centroids ? own[chosen[p]][p] : 0.f;
+    block.put(m.scores[block.b][head], own[0]);
+  }
+
+  const Match& m;
+  const i64 depth;  // of a head's key
+  const Scratch spare, lanes, dots, key;
+  RegionMatrix probe;
+  Lookahead ahead;
+};
+
 }  // namespace
 
 void cluster_match(const View& scores, const View& indices, const View& norms, const View& x,
                    const View& probes, const View& probe_bias, const View& key_weight,
                    const View& key_bias, const View& signs, i64 fold) {
   const Shares shares(x, fold);
-  const Range channels = all_columns(x);
-  const i64 rows = probes.shape[2], heads = (norms ? norms : scores).shape[1],
-            centroids = rows / heads;
-  const i64 keys = key_weight ? key_weight.shape[0] : channels.count, depth = keys / heads;
-  const Scratch key_matrix = read_all(key_weight), key_shift = read_all(key_bias);
-
-  parallel_for(
-      shares.count, shares.grain((rows + 8 + (key_weight ? keys : 0)) * channels.count),
-      [&](i64 begin, i64 end) {
-        const Scratch spare(kBlock, channels.count), lanes(channels.count, kBlock),
-            dots(rows, kBlock), key(key_weight ? depth : 0, kBlock);
-        RegionMatrix probe(probes);
-        Lookahead ahead;
-        const auto match = [&](const Block& block) {
-          const i64 count = block.pixels.count;
-          const View map = block.of(x);
-          transpose(lanes, borrow(map, block.pixels, channels, spare), count, channels.count);
-          ahead.clear();
-          ahead.add(map, scanfuse::block(block.pixels.end(), kBlock, block.region.pixels()),
-                    channels);
-          ahead.spread_over(
-              gemm_turns(rows + (norms && key_weight ? keys : 0), channels.count, count));
-          probe.load_for(block);
-          if (probe_bias)
-            fill_rows(dots, rows, probe_bias[block.b][block.index].as<float>(),
-                      probe_bias.stride[2]);
-          gemm(dots, probe, lanes, rows, channels.count, count, probe_bias ? Tile(dots) : Tile{},
-               &ahead);
-
-          alignas(64) float values[kBlock];
-          IntVec winners[kBlock / kLanes];
-          auto* const chosen = reinterpret_cast<std::int32_t*>(winners);
-          for (i64 head = 0; head < heads; ++head) {
-            const Tile own = dots.from(head * centroids);
-            if (norms) {
-              if (key_weight)
-                gemm(key, key_matrix.from(head * depth), lanes, depth, channels.count, count, {},
-                     &ahead);
-              const Tile f = key_weight ? Tile(key) : lanes.from(head * depth);
-              Vec squares[kBlock / kLanes] = {};
-              for (i64 i = 0; i < depth; ++i) {
-                const float shift = key_bias ? key_shift.data[head * depth + i] : 0.f;
-                SF_UNROLL
-                for (int j = 0; j < kBlock / kLanes; ++j) {
-                  const Vec v = load(f[i] + j * kLanes) + shift;
-                  squares[j] += v * v;
-                }
-              }
-              for (i64 p = 0; p < count; p += kLanes)
-                store(values + p, max(splat(kNormFloor), sqrt(squares[p / kLanes])));
-              for_vectors(centroids, count, [&](i64 k, i64 p) {
-                store(own[k] + p, load(own[k] + p) / load(values + p));
-              });
-              block.put(norms[block.b][head], values);
-            }
-            if (!indices) {
-              for (i64 k = 0; k < centroids; ++k)
-                block.put(scores[block.b][head * centroids + k], own[k]);
-              continue;
-            }
-            if (signs) {
-              const float sign = signs.as<float>()[block.index * signs.stride[0]];
-              for (i64 p = 0; p < count; p += kLanes) {
-                Vec best = load(own[0] + p);
-                IntVec index{};
-                for (i64 k = 1; k < centroids; ++k) {
-                  const IntVec wins = load(own[k] + p) * sign > best * sign;
-                  best = wins ? load(own[k] + p) : best, index = wins ? IntVec{} + int(k) : index;
-                }
-                store(values + p, best), winners[p / kLanes] = index;
-              }
-              block.put(indices[block.b][head], chosen);
-            } else {
-              block.get(chosen, indices[block.b][head]);
-              for (i64 p = 0; p < count; ++p)
-                values[p] = chosen[p] >= 0 && chosen[p] < centroids ? own[chosen[p]][p] : 0.f;
-            }
-            block.put(scores[block.b][head], values);
-          }
-        };
-        for (i64 share = begin; share < end; ++share) shares.visit(share, match);
-      });
+  const Match m{scores,
+                indices,
+                norms,
+                x,
+                probes,
+                probe_bias,
+                signs,
+                read_all(key_weight),
+                read_all(key_bias)};
+  const i64 keys = key_weight.shape[0];
+  parallel_for(shares.count, shares.grain((m.rows + 8 + keys) * m.channels),
+               [&](i64 begin, i64 end) {
+                 Matcher matcher(m, (key_weight ? keys : m.channels) / m.heads);
+                 for (i64 share = begin; share < end; ++share)
+                   shares.visit(share, [&](const Block& block) { matcher.run(block); });
+               });
 }
 
 void cluster_gather(const View& sums, const View& totals, const View& x, const View& scores,

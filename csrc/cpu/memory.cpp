@@ -21,6 +21,13 @@ struct Idle {
   std::mutex mutex;
   std::deque<std::pair<float*, GiveBack>> blocks;  // the newest first
   std::size_t bytes = 0;
+
+  void shrink_to(std::size_t most) {
+    for (; bytes > most; blocks.pop_back()) {
+      bytes -= blocks.back().second.bytes;
+      operator delete(blocks.back().first, kAlignment);
+    }
+  }
 };
 Idle& idle = *new Idle;  // never freed, as other threads may outlive this module's statics
 
@@ -46,10 +53,12 @@ void GiveBack::operator()(float* block) const {
   std::unique_lock lock(idle.mutex, std::defer_lock);
   if (!is_kept(bytes) || !lock.try_lock()) return operator delete(block, kAlignment);
   idle.blocks.emplace_front(block, *this);
-  for (idle.bytes += bytes; idle.bytes > kMostIdle; idle.blocks.pop_back()) {
-    idle.bytes -= idle.blocks.back().second.bytes;
-    operator delete(idle.blocks.back().first, kAlignment);
-  }
+  idle.bytes += bytes;
+  idle.shrink_to(kMostIdle);
+}
+
+void free_idle_memory() {
+  if (const std::unique_lock lock(idle.mutex, std::try_to_lock); lock) idle.shrink_to(0);
 }
 
 void advise_huge_pages([[maybe_unused]] const View& output) {

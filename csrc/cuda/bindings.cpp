@@ -8,6 +8,7 @@ PYBIND11_MODULE(_cuda, module) {
   using namespace scanfuse;
   learn_tensor_protocol();
   module.attr("SCAN_CHANNELS") = kScanChannels;
+  module.attr("SCAN_STEPS") = kSteps;
   SF_KERNEL(scan_scratch_size);
   SF_KERNEL(scan_sweep);
   SF_KERNEL(scan_carry);

@@ -12,6 +12,7 @@ namespace scanfuse {
 using Stream = std::pair<int, std::uintptr_t>;  // a device's index, and a cudaStream_t on it
 
 constexpr int kScanChannels = 32;  // per job
+constexpr int kSteps = 16;         // that are staged at once, and between checkpoints
 
 struct ScanJobs {
   ScanTensors in;
@@ -45,7 +46,7 @@ void cluster_spread(Stream stream, const View& out, const View& weights, const V
                     const View& indices, i64 fold, bool add);
 
 void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight,
-                      const View& bias, int finish);
+                      const View& bias, bool relu, bool mask);
 void spectral_weight_parts(Stream stream, const View& parts, const View& spectrum,
                            const View& passed, i64 width);
 void hermitian_step(Stream stream, const View& edges);

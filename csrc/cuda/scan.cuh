@@ -19,7 +19,6 @@
 
 namespace scanfuse {
 
-constexpr int kSteps = 16;
 constexpr int kGroup = 16;                  // states, or ranks, that are staged at once
 constexpr int kPairPitch = 2 * kSteps + 4;  // of rows that hold two values per step
 constexpr i64 kLargestSharedWorkspace = 16 << 10;

@@ -7,8 +7,6 @@
 namespace scanfuse {
 namespace {
 
-enum Finish { kNothing, kRelu, kMask };
-
 SF_INLINE i64 mirror_row(i64 row, i64 height) { return row == 0 ? 0 : height - row; }
 
 // One part of (X[h] + conj(X[−h])) / 2.
@@ -28,7 +26,7 @@ SF_DEVICE Pixel point(const View& spectrum, i64 rows, i64 index) {
 
 __global__ void __launch_bounds__(kThreads, 4)
     mix_kernel(SF_PARAMETER View out, SF_PARAMETER View spectrum, SF_PARAMETER View weight,
-               SF_PARAMETER View bias, int finish) {
+               SF_PARAMETER View bias, bool relu, bool mask) {
   __shared__ Product product;
   const int outputs = int(weight.shape[0]), tiles = int(ceil_div(outputs, kWidth)),
             first = blockIdx.x % tiles * kWidth;
@@ -40,8 +38,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   SF_UNROLL
   for (int j = 0; j < kWidth; ++j)
     mixed[j] += first + j < outputs ? value_of(bias, first + j) : 0.f;
-  product.write(out, here, first, mixed, finish == kMask, [=](float value, float before) {
-    return finish != kNothing && value <= 0.f ? 0.f : finish == kMask ? before : value;
+  product.write(out, here, first, mixed, mask, [=](float value, float before) {
+    return relu && value <= 0.f ? 0.f : mask ? before : value;
   });
 }
 
@@ -80,10 +78,10 @@ __global__ void __launch_bounds__(kThreads) hermitian_kernel(SF_PARAMETER View e
 }  // namespace
 
 void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight,
-                      const View& bias, int finish) {
+                      const View& bias, bool relu, bool mask) {
   const i64 blocks = ceil_div(point_count(spectrum, spectrum.shape[1]), kThreads) *
                      ceil_div(weight.shape[0], kWidth);
-  launch(stream, mix_kernel, {blocks, kThreads}, out, spectrum, weight, bias, finish);
+  launch(stream, mix_kernel, {blocks, kThreads}, out, spectrum, weight, bias, relu, mask);
 }
 
 void spectral_weight_parts(Stream stream, const View& parts, const View& spectrum,

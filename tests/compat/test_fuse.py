@@ -118,12 +118,10 @@ class NeedsMore(LikeMambaIR):
 )
 def test_a_module_moves_to_the_2d_scan_and_keeps_its_parameters(kind):
     model, x = nn.Sequential(kind()).eval(), torch.randn(2, 6, 11, 8)
-    before, state, parameters, seed = (
-        model(x),
-        copy.deepcopy(model.state_dict()),
-        list(model.parameters()),
-        torch.get_rng_state(),
-    )
+    before = model(x)
+    state = copy.deepcopy(model.state_dict())
+    parameters = list(model.parameters())
+    seed = torch.get_rng_state()
     with torch.no_grad():
         assert [sf.compat.fuse(model).fused for _ in range(2)] == [["0"]] * 2
     assert torch.get_rng_state().equal(seed) and not model[0].training

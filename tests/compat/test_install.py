@@ -113,10 +113,8 @@ def test_channels_that_share_a_step(installed):
     import selective_scan_cuda_oflex as module
 
     u, delta, A, B, C, D, _, bias = _tensors().values()
-    shared, each = (
-        (delta[:, :2], bias[:2]),
-        (delta[:, [0, 0, 0, 1, 1, 1]], bias[[0, 0, 0, 1, 1, 1]]),
-    )
+    shared = (delta[:, :2], bias[:2])
+    each = (delta[:, [0, 0, 0, 1, 1, 1]], bias[[0, 0, 0, 1, 1, 1]])
     found, expected = (module.bwd(u, d, A, B, C, D, b, u, None, True, 1) for d, b in (shared, each))
     assert_close(found[1], expected[1].unflatten(1, (2, 3)).sum(2))
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import scanfuse as sf
-from tests.support import assert_close, run, tiny_c2ssm, tiny_mambasr
+from tests.support import TORCHRUN, assert_close, run, tiny_c2ssm, tiny_mambasr
 
 
 class Applied(torch.nn.Module):
@@ -123,15 +123,8 @@ def in_two_processes():
 
 
 def test_distributed_data_parallel():
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    )
     assert (
-        run(*launcher, "-m", "tests.models.test_torch_tools").stdout.count("the same gradients")
+        run(*TORCHRUN, "-m", "tests.models.test_torch_tools").stdout.count("the same gradients")
         == 2
     )
 

@@ -26,10 +26,8 @@ def test_ss2d_settings(settings):
 @pytest.mark.large
 @pytest.mark.parametrize("halved", [False, True])
 def test_ss2d_is_finite_on_large_float16_inputs(variant, halved):
-    layer, x = (
-        sf.nn.SS2D(16).to(variant.device),
-        100 * torch.randn(1, 12, 12, 16, device=variant.device),
-    )
+    layer = sf.nn.SS2D(16).to(variant.device)
+    x = 100 * torch.randn(1, 12, 12, 16, device=variant.device)
     expected = layer(x)
     with torch.autocast(variant.device, torch.float16):
         assert_close(layer(x.half() if halved else x), expected, 0.02)
@@ -37,10 +35,8 @@ def test_ss2d_is_finite_on_large_float16_inputs(variant, halved):
 
 @pytest.mark.parametrize("assignment", ["hard", "soft"])
 def test_sampled_anchors_are_random_only_in_training(assignment):
-    layer, x = (
-        sf.nn.ClusterScan(8, assignment=assignment, anchors="sampled"),
-        torch.randn(1, 8, 12, 12),
-    )
+    layer = sf.nn.ClusterScan(8, assignment=assignment, anchors="sampled")
+    x = torch.randn(1, 8, 12, 12)
     assert not layer(x).equal(layer(x))
     layer.eval()
     assert layer(x).equal(layer(x))

@@ -30,6 +30,29 @@ def test_settings(variant, assignment, shape, settings):
     assert_matches(variant, call)
 
 
+@ASSIGNMENTS
+@pytest.mark.parametrize("used", ["centroids", "scores"])
+def test_one_result_alone_with_an_alpha_per_region(variant, assignment, used):
+    def run(x, alpha, key):
+        settings = {"key": (key, None), "heads": 2, "fold": 2, "assignment": assignment}
+        centroids, (scores, _) = sf.cluster_aggregate(x, alpha, 0.2, **settings)
+        return centroids if used == "centroids" else scores
+
+    tensors = {"x": torch.randn(2, 4, 7, 9) + 0.5, "alpha": torch.tensor([2.0, -3.0, 1.0, 5.0])}
+    assert_matches(variant, calls.Call("cluster", run, tensors | {"key": torch.randn(6, 4, 1, 1)}))
+
+
+@pytest.mark.parametrize("lean", [2e-3, -2e-3])
+def test_a_sum_of_cosines_near_zero_keeps_its_sign(variant, lean):
+    """The second half of the pixels all but cancels the first."""
+    half, positions = torch.randn(1, 3, 4, 5), torch.tensor([[0.0, 0.0], [0.3, 0.9]])
+    call = calls.clusters(
+        (1, 3, 8, 5), 1, None, centroids=(1, 2), assignment="soft", anchors=positions
+    )
+    call.tensors |= {"x": torch.cat([half, lean - half], 2), "alpha": torch.tensor(0.05)}
+    assert_matches(variant, call)
+
+
 @pytest.mark.parametrize("alpha", [-2.0, 0.0])
 def test_the_first_largest_score_wins(variant, alpha):
     x = torch.randn(1, 4, 4, 6, device=variant.device)

@@ -12,7 +12,7 @@ from scanfuse import use_backend
 from scanfuse.ops import cluster
 from scanfuse.tools import check
 from scanfuse.tools.calls import CALLS
-from tests.support import assert_matches, changed, is_emulated, needs
+from tests.support import assert_matches, changed, is_emulated, needs, poisoned_memory
 
 pytestmark = pytest.mark.parametrize("op", CALLS)
 NARROW = (2, 6, 3, 5)
@@ -50,6 +50,16 @@ def test_many_blocks_and_threads(variant, op, shape):
     call = needs(variant, CALLS[op](shape))
     with same_near_ties(variant, call) if op == "clusters, hard" else contextlib.nullcontext():
         assert_matches(variant, call, gradients=3e-3 if kinked else 1e-4)
+
+
+@pytest.mark.large
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("shape", [(2, 7, 5, 6), (1, 32, 11, 10)], ids=str)
+def test_the_same_result_without_gradients(variant, op, shape):
+    call = changed(needs(variant, CALLS[op](shape)), lambda t: t.to(variant.device))
+    expected = check.results(call)["output 0"]
+    with poisoned_memory():
+        assert call.run()[0].equal(expected)
 
 
 def test_empty_batch(variant, op):
@@ -93,10 +103,8 @@ def test_expanded_inputs_and_gradients(variant, op):
 def test_half_precision(variant, op, dtype):
     """One rounding errs by about a fifth of eps. The FFT conv block rounds between its layers,
     which moves some of its ReLUs across zero."""
-    call, eps = (
-        changed(needs(variant, CALLS[op](NARROW)), lambda t: t.to(dtype)),
-        torch.finfo(dtype).eps,
-    )
+    call = changed(needs(variant, CALLS[op](NARROW)), lambda t: t.to(dtype))
+    eps = torch.finfo(dtype).eps
     kinked = op == "fft_conv_block"
     found = assert_matches(variant, call, outputs=eps, gradients=eps**0.5 if kinked else 2 * eps)
     assert found["output 0"].dtype == (torch.float32 if op == "head" else dtype)

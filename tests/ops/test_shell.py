@@ -28,6 +28,29 @@ def test_in_bands(variant, draw, monkeypatch):
     assert_matches(variant, call)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("width", [1, 5, 24, 25])
+@pytest.mark.parametrize("draw", [calls.gated_ffn, calls.depthwise_silu])
+def test_narrow_maps_in_runs_of_rows(variant, draw, width):
+    assert_matches(variant, needs(variant, draw((3, 40, 71, width))))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("size", [(3, 5), (30, 33), (40, 50)], ids=str)
+def test_a_wide_convolution_on_few_patches_or_many(variant, size, layout):
+    call = needs(variant, calls.conv3x3((1, 75, *size), outputs=90))
+    call.tensors["weight"] = call.tensors["weight"].contiguous(memory_format=layout)
+    assert_matches(variant, call)
+
+
+@pytest.mark.parametrize("frozen", [["x"], ["weight"], ["weight", "bias"]], ids=str)
+def test_a_convolution_with_frozen_parts(variant, frozen):
+    call = needs(variant, calls.conv3x3())
+    fixed, inner = {name: call.tensors.pop(name) for name in frozen}, call.function
+    call.function = lambda **t: inner(**t, **{n: f.to(t["residual"]) for n, f in fixed.items()})
+    assert_matches(variant, call)
+
+
 def test_rms_norm(variant):
     assert_matches(variant, needs(variant, calls.channel_norm(centred=False)))
 

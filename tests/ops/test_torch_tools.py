@@ -1,5 +1,7 @@
 """The ops under PyTorch's own tools."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -110,6 +112,21 @@ def test_c2ssm_has_the_papers_multiply_adds():
         assert _flops(lambda: model(torch.rand(1, 3, 64, 64))) / 2 == pytest.approx(
             0.407e9, rel=0.02
         )
+
+
+@EACH_OP
+def test_a_captured_graph_has_the_same_gradients(op):
+    """An eager call goes round the registered autograd formula, and a traced one through it."""
+    call = CALLS[op](TINY)
+    with mock.patch.object(torch._C, "_is_tracing", lambda: True):
+        found = check.results(call)
+    assert max(check.errors(found, check.results(call)).values()) == 0
+
+
+def test_a_lazily_negated_input():
+    call = calls.fourier_unit(TINY)
+    x = call.tensors["x"]
+    assert_close(call.run(call.tensors | {"x": torch.complex(x, -x).conj().imag})[0], call.run()[0])
 
 
 def test_the_backward_pass_uses_its_forward_back_end():

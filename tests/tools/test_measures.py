@@ -53,9 +53,7 @@ def test_the_estimate_covers_the_measured_peak(name, size):
 
 
 def test_check_fails_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(
-        cpu, "irfft_rows", lambda out, spectrum: out.fill_(torch.nan), raising=False
-    )
+    monkeypatch.setattr(cpu, "fourier_forward", lambda out, *_: out.fill_(torch.nan), raising=False)
     assert {v.op for v in check.check() if not v.passed} == {"fourier_unit", "fft_conv_block"}
 
 

@@ -12,7 +12,7 @@ from scanfuse.tools.pairs import find_pairs
 from scanfuse.training.recipes import Recipe, recipe_for
 from scanfuse.training.samples import Samples
 from tests.pictures import pairs, save, scene
-from tests.support import ROOT, TINY_C2, TINY_SR, assert_close, heed_ctrl_c, run
+from tests.support import ROOT, TINY_C2, TINY_SR, TORCHRUN, assert_close, heed_ctrl_c, run
 
 CONFIGS = {"mambasr": TINY_SR, "c2ssm": TINY_C2 | {"assignment": "soft", "anchors": "sampled"}}
 EACH = pytest.mark.parametrize("name", CONFIGS)
@@ -121,14 +121,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(name, stop, data, tmp_path):
 
 @EACH
 def test_two_processes_give_the_gradient_of_twice_the_batch(name, data, tmp_path):
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    )
-    run(*launcher, *_command(name, data, tmp_path / "two", "--steps=1", "--batch=2"))
+    run(*TORCHRUN, *_command(name, data, tmp_path / "two", "--steps=1", "--batch=2"))
     _train(name, data, tmp_path / "one", steps=1, batch=4)
     assert_close(_first_gradient(tmp_path / "two"), _first_gradient(tmp_path / "one"), 1e-4)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from scanfuse.backends.gpu_scan import Jobs
 
 _native = importlib.import_module("scanfuse._cuda")
+SCAN_STEPS = _native.SCAN_STEPS
 
 
 def _stream(x: Tensor) -> tuple[int, int]:

@@ -11,8 +11,6 @@ from scanfuse.backends.gpu_scan import GpuScan, cdiv
 
 PIXELS_PER_PART = 1024
 WEIGHT_PART_VALUES = 1 << 20  # in all the parts of a weight's gradient
-# What follows a spectral product. A mask zeroes what `out` holds wherever the ReLU gives zero.
-NOTHING, RELU, MASK = range(3)
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -104,7 +102,7 @@ class GpuKernels(GpuScan):
 
     def fourier_forward(self, out: Tensor, x: Tensor, weight: Tensor, bias: Any) -> None:
         mixed = _new_spectrum(out)
-        self.launchers.spectral_product(mixed, _transform(x), weight, bias, RELU)
+        self.launchers.spectral_product(mixed, _transform(x), weight, bias, True, False)
         self._invert(out, mixed)
 
     def fourier_backward(
@@ -118,11 +116,12 @@ class GpuKernels(GpuScan):
         dy: Tensor,
     ) -> None:
         spectrum, dmixed = _transform(x), _transform(dy)
-        self.launchers.spectral_product(dmixed, spectrum, weight, bias, MASK)
+        # As a mask, the product zeroes what `dmixed` holds wherever the ReLU gives zero.
+        self.launchers.spectral_product(dmixed, spectrum, weight, bias, True, True)
         points = spectrum.shape[:3].numel()
         count = min(cdiv(points, 128), cdiv(WEIGHT_PART_VALUES, max(2048, weight.numel())))
         parts = spectrum.new_empty(count, weight.shape[0], weight.shape[1] + 1)
         self.launchers.spectral_weight_parts(parts, spectrum, dmixed, x.shape[2])
         _add_up(parts, 0, dweight, dbias)
-        self.launchers.spectral_product(spectrum, dmixed, weight.T, None, NOTHING)
+        self.launchers.spectral_product(spectrum, dmixed, weight.T, None, False, False)
         self._invert(dx, spectrum)

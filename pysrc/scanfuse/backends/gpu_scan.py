@@ -4,9 +4,9 @@ A job is a block of channels over a span of one sequence. Where the sequences al
 the GPU, time is cut into several spans: one sweep sums up each from a zero state, a short kernel
 carries the states from span to span, and a second sweep starts each from its true state.
 
-The backward pass first sweeps forward, keeping the state every STEPS steps and summing up what each
+The backward pass first sweeps forward, keeping the state every few steps and summing up what each
 span gives to the gradient of its first state. Those are carried back in the same way, and the last
-kernel recomputes and reverses STEPS steps at a time.
+kernel recomputes and reverses those few steps at a time.
 
 Directions that add to the same output run one launch after another, so nothing is atomic.
 """
@@ -19,7 +19,6 @@ from torch import Tensor
 
 from scanfuse.backends.signatures import ScanTensors, Walk
 
-STEPS = 16
 WARPS = 2048  # about what a large GPU holds at once
 SHORTEST_SPAN = 64
 
@@ -50,9 +49,7 @@ class Reverse(NamedTuple):
     ddelta: Tensor | None
     dz: Tensor | None
     by_step: Tensor  # (blocks, batch, directions, L, N + N + R): dB, dC, dr
-    by_channel: (
-        Tensor  # (batch, directions, spans, D, 1 + 1 + R): dD, dbias, dweight; zero at first
-    )
+    by_channel: Tensor  # (batch, directions, spans, D, 1 + 1 + R): dD, dbias, dweight; zeroed
     by_state: Tensor  # (batch, directions, spans, 1 or 3, padded D, padded N): dA, the scales'
 
 
@@ -62,11 +59,12 @@ class Plan:
     ) -> None:
         self.batch, self.directions, self.length, self.channels, self.states = batch, K, L, D, N
         self.block_d, self.block_n, self.warps = launchers.scan_tiling(N)
+        self.steps = launchers.SCAN_STEPS
         self.blocks = cdiv(D, self.block_d)
         self.summed, self.together = summed, 1 if summed else K
         wanted = WARPS // self.warps // (batch * self.together * self.blocks)
         self.spans = torch.sym_max(1, torch.sym_min(wanted, L // SHORTEST_SPAN))
-        self.span = cdiv(cdiv(L, self.spans), STEPS) * STEPS
+        self.span = cdiv(cdiv(L, self.spans), self.steps) * self.steps
 
     @classmethod
     def of(cls, launchers: Any, inputs: ScanTensors) -> "Plan":
@@ -149,7 +147,7 @@ class GpuScan:
         has_scales = inputs.B_scale is not None or inputs.C_scale is not None
 
         starts = saved.view(plan.states_shape(plan.directions, plan.spans))
-        checkpoints = new(plan.states_shape(together, cdiv(plan.length, STEPS)))
+        checkpoints = new(plan.states_shape(together, cdiv(plan.length, plan.steps)))
         carries = new(plan.states_shape(together, plan.spans))
         elapsed = new(*carries.shape[:4], 1)
         results = Reverse(

@@ -267,7 +267,7 @@ class Kernels(Protocol):
     def pointwise(
         self, out: Tensor, terms: list[Term], residual: Tensor | None, relu: bool, /
     ) -> None:
-        """Adds up one or two terms."""
+        """Adds up one or two terms. `out` may be the first one's map, if that has a gate."""
 
     def pointwise_backward(self, grads: list[Term], terms: list[Term], dy: Tensor, /) -> None:
         """Before the ReLU. Two terms of one map may share its gradient."""

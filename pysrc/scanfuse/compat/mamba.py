@@ -38,12 +38,10 @@ class Mamba(nn.Module):
         inner, factory = int(expand * d_model), {"device": device, "dtype": dtype}
         rank: Any = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
         self.d_model, self.d_inner, self.d_state, self.dt_rank = d_model, inner, d_state, rank
-        self.d_conv, self.expand, self.layer_idx, self.use_fast_path = (
-            d_conv,
-            expand,
-            layer_idx,
-            use_fast_path,
-        )
+        self.d_conv = d_conv
+        self.expand = expand
+        self.layer_idx = layer_idx
+        self.use_fast_path = use_fast_path
         self.A_log = shell.exempt_from_decay(shell.initial_log_rates(inner, d_state, device))
         self.D = shell.exempt_from_decay(torch.ones(inner, device=device))
         self.in_proj = nn.Linear(d_model, 2 * inner, bias, **factory)

@@ -45,14 +45,8 @@ def layer_norm_fn(
     pairs = [(weight, bias)] + ([] if weight1 is None else [(weight1, bias1)])
     results: list[Any] = [(unit * w if b is None else unit * w + b).to(x.dtype) for w, b in pairs]
     if prenorm:
-        kept = (
-            residual.dtype
-            if residual is not None
-            else torch.float32
-            if residual_in_fp32
-            else x.dtype
-        )
-        results.append(total.to(kept))
+        fresh = torch.float32 if residual_in_fp32 else x.dtype
+        results.append(total.to(fresh if residual is None else residual.dtype))
     results += masks if return_dropout_mask else []
     return tuple(results) if len(results) > 1 else results[0]
 

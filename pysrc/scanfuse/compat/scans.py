@@ -37,10 +37,8 @@ def _scan(tensors: Sequence[Any], softplus: bool, dtype: torch.dtype) -> tuple[T
     u, delta, A, B, C, D, z, bias = tensors
     if u.ndim == delta.ndim == 3 and 0 < delta.shape[1] < u.shape[1]:
         run = u.shape[1] // delta.shape[1]
-        delta, bias = (
-            delta.repeat_interleave(run, 1),
-            None if bias is None else bias.repeat_interleave(run),
-        )
+        delta = delta.repeat_interleave(run, 1)
+        bias = None if bias is None else bias.repeat_interleave(run)
     return scan_as(dtype, (u, delta, A, B, C, D, z, bias, None), softplus)
 
 

@@ -169,9 +169,8 @@ class C2SSM(nn.Module):
         self._clustering = [*folds, *centroids, int(assignment == "soft")]
         if mixer == "cluster" and self._clustering != RELEASED_CLUSTERING:
             self.register_buffer("clustering", torch.tensor(self._clustering, device="cpu"))
-        if [*widths, *depths] == RELEASED_LEVELS and min(
-            latent_depth, refine_depth
-        ) < RELEASED_DEPTH:
+        is_short = min(latent_depth, refine_depth) < RELEASED_DEPTH
+        if is_short and [*widths, *depths] == RELEASED_LEVELS:
             # Its weights would otherwise look like the released ones with a last block lost.
             self.register_buffer("shortened", torch.tensor(True, device="cpu"))
 

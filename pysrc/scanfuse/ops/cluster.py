@@ -16,6 +16,7 @@ from scanfuse.ops.checks import (
     check_pair,
     check_positive,
 )
+from scanfuse.ops.clustering import Inputs
 from scanfuse.ops.precision import in_full_precision
 from scanfuse.reference import cluster as reference
 from scanfuse.reference.conv import conv1x1
@@ -82,7 +83,7 @@ def cluster_aggregate(
     check_choice("assignment", assignment, ASSIGNMENTS)
     projections, soft = (*as_affine("key", key), *as_affine("value", value)), assignment == "soft"
     tensors = x, _as_tensor(alpha, x), _as_tensor(beta, x), *projections, anchors
-    given = aggregation.Inputs(*tensors, heads, fold, *centroids, soft)
+    given = Inputs(*tensors, heads, fold, *centroids, soft)
     if not are_tensors(*tensors):
         aggregation.check_inputs(given)
     backend = backends.choose("cluster", x, backend)

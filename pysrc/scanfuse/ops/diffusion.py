@@ -64,15 +64,11 @@ def cluster_diffuse(
 )
 def _cluster_diffuse_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     weights, scores, indices, dy, kernels, launch = arguments
-    fold, (batch, heads, count, centroids, channels) = (
-        _check(weights, scores, indices),
-        weights.shape,
-    )
+    fold = _check(weights, scores, indices)
+    (batch, heads, count, centroids, channels) = weights.shape
     check("dy", dy, (batch, channels, *scores.shape[2:]), like=weights)
-    sums, dscores = (
-        scores.new_empty(batch, count, heads, centroids, channels),
-        scores.new_empty(scores.shape),
-    )
+    sums = scores.new_empty(batch, count, heads, centroids, channels)
+    dscores = scores.new_empty(scores.shape)
     if launch and batch > 0:
         dy, totals = pixels(dy), scores.new_empty(batch, count, heads * centroids)
         kernels.cluster_gather(sums.flatten(2, 3), totals, dy, scores, indices, fold)

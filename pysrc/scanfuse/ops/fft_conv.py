@@ -84,22 +84,26 @@ def _fft_conv_block(*arguments: Any) -> tuple[Tensor, ...]:
     x, *weights, keep, kernels, launch = arguments
     _check(x, weights)
     first, first_bias, second, second_bias, conv1, unit, *last = weights
-    batch, channels, _, _ = x.shape
-    maps = [new_map(x, width) for width in (channels, channels, channels // 2, channels // 2)]
-    y, means = (
-        new_map(x, channels) if keep else maps[0],
-        x.new_empty(batch, channels, dtype=torch.float32),
-    )
+    batch, channels, *sides = x.shape
+    widths = (channels, channels, channels // 2, channels // 2) if keep else ()
+    y, maps = new_map(x, channels), [new_map(x, width) for width in widths]
+    means = x.new_empty(batch, channels, dtype=torch.float32)
     if launch and batch > 0:
-        source, hidden, s, u, v = (pixels(t) for t in (x, *maps))
+        source, result = pixels(x), pixels(y)
+        if keep:
+            hidden, s, u, v = (pixels(t) for t in maps)
+        else:  # s becomes the result, and u and v take the place of the first map
+            hidden, s = pixels(new_map(x, channels)), result
+            halves = hidden.view(-1)[: 2 * pixel_count(x.shape) * (channels // 2)]
+            u, v = halves.view(2, batch, *sides, -1).unbind()
         kernels.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
         kernels.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
         kernels.box_means(means.view(batch, 1, 1, -1), s, *regions(x.device, x.shape[2:], 1).whole)
         kernels.pointwise(u, [Term(source, conv1)], None, True)
         kernels.fourier_forward(v, u, matrix(unit), None)
         terms = _last_terms(s, v.add_(u), *_fold(means, *like(means, *last)))
-        kernels.pointwise(pixels(y), terms, None, False)
-    return y, *(maps if keep else [x.new_empty(0) for _ in maps]), means
+        kernels.pointwise(result, terms, None, False)
+    return y, *(maps or [x.new_empty(0) for _ in range(4)]), means
 
 
 def _through_relu(dy: Tensor, y: Tensor) -> None:

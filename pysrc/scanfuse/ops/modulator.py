@@ -43,8 +43,11 @@ def _new_gates(x: Tensor) -> Gates:
 
 
 def _kernel_view(x: Tensor, weights: Any, gates: Gates) -> tuple[ModulatorWeights, list[Term]]:
-    squeeze, excite, spatial, *convs = weights
-    terms = [Term(x, *convs[:2], gates.by_channel), Term(x, *convs[2:], None, gates.by_pixel)]
+    squeeze, excite, spatial, first, first_bias, second, second_bias = weights
+    terms = [
+        Term(x, first, first_bias, by_channel=gates.by_channel),
+        Term(x, second, second_bias, by_pixel=gates.by_pixel),
+    ]
     return ModulatorWeights(matrix(squeeze), matrix(excite), spatial.select(0, 0)), terms
 
 
@@ -75,11 +78,9 @@ def _modulator(*arguments: Any) -> tuple[Tensor, ...]:
     lambda *shapes: 2 * _multiply_adds(*shapes),
 )
 def _modulator_backward(*arguments: Any) -> list[Tensor]:
-    (x, *tensors), gates, (dy, kernels, launch) = (
-        arguments[:8],
-        Gates(*arguments[8:11]),
-        arguments[11:],
-    )
+    (x, *tensors) = arguments[:8]
+    gates = Gates(*arguments[8:11])
+    (dy, kernels, launch) = arguments[11:]
     _check(x, *tensors)
     for name, gate, shape in zip(gates._fields, gates, _gate_shapes(x), strict=True):
         check(name, gate, shape, like=x)

@@ -15,7 +15,8 @@ Spans = tuple[Tensor, Tensor]  # of the rows, and of the columns
 
 class Regions(NamedTuple):
     whole: Spans  # each as one box
-    sizes: Tensor  # (fold², 1, 1): each one's pixel count
+    counts: Tensor  # (fold², 1, 1): each one's pixels, or 1 for an empty one
+    occupied: Tensor  # (fold², 1): 0 for an empty one, else 1
     owners: tuple[Tensor, Tensor]  # (H,) and (W,): each position's region along its axis
 
     def by_pixel(self, values: Tensor) -> Tensor:
@@ -74,8 +75,8 @@ def sampled_spans(sides: Any, fold: int, positions: Tensor) -> Spans:
 @_cached_on_cpu
 def regions(device: torch.device, sides: Any, fold: int) -> Regions:
     rows, columns = (((torch.arange(side, device=device) + 1) * fold - 1) // side for side in sides)
-    whole = pooled_spans(device, sides, fold, 1, 1)
-    return Regions(whole, sizes(device, sides, fold)[:, None, None], (rows, columns))
+    whole, counts = pooled_spans(device, sides, fold, 1, 1), sizes(device, sides, fold)[:, None]
+    return Regions(whole, counts.clamp(min=1)[:, None], counts.sign(), (rows, columns))
 
 
 def first_twins(spans: Spans) -> Tensor:

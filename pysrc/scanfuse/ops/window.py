@@ -74,10 +74,8 @@ def _window_backward(*arguments: Any) -> list[Tensor]:
     weights, norm = WindowWeights(*tensors[:5]), Norm(tensors[5], tensors[6], False, RMS_EPS)
     outputs = _check(x, weights, norm, residual)
     check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
-    dx, grads = (
-        new_map(x, x.shape[1]),
-        gradients_like(tensors, x.shape[0] == 0, torch.contiguous_format),
-    )
+    dx = new_map(x, x.shape[1])
+    grads = gradients_like(tensors, x.shape[0] == 0, torch.contiguous_format)
     if launch and x.shape[0] > 0:
         x, dy, result = pixels(x), pixels(dy), pixels(dx)
         weights, dweights = _kernel_view(weights), _kernel_view(grads[:5])

@@ -59,10 +59,8 @@ def cluster_aggregate(
     chosen: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Centroids, scores and indices. `chosen` imposes the indices, to compare across near-ties."""
-    keys, values = (
-        _heads(x, key_weight, key_bias, heads),
-        _heads(x, value_weight, value_bias, heads),
-    )
+    keys = _heads(x, key_weight, key_bias, heads)
+    values = _heads(x, value_weight, value_bias, heads)
     batch, count = x.shape[0], grid[0] * grid[1]
     alphas = alpha.flatten().expand(fold * fold)
     centroids, scores, indices = [], [], []

@@ -7,7 +7,6 @@ from torch import Tensor
 from scanfuse.reference.conv import conv1x1
 
 RMS_EPS = 1e-6
-LAYER_EPS = 1e-5
 
 
 def channel_norm(x: Tensor, weight: Tensor, bias: Tensor, centred: bool, eps: float) -> Tensor:

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from scanfuse import ops
 from scanfuse.models import MambaSR
 from scanfuse.models.mambasr import output_size
 from scanfuse.nn import FFTConv
+from scanfuse.ops import cluster, fft_conv, fourier, head, modulator, norm, scan, scan_2d, window
+from scanfuse.ops.conv3x3 import conv3x3 as run_conv3x3
+from scanfuse.ops.norm_gate import norm_gate as run_norm_gate
+from scanfuse.ops.pointwise import pointwise as run_pointwise
 
 Shape = tuple[int, int, int, int]  # (batch, channels, H, W)
 SMALL = (2, 20, 5, 7)
@@ -54,9 +57,7 @@ def selective_scan_2d(
         "D": torch.randn(count * channels),
     }
     return Call(
-        "scan",
-        ops.scan_2d.selective_scan_2d,
-        tensors | ({} if orders is None else {"orders": orders}),
+        "scan", scan_2d.selective_scan_2d, tensors | ({} if orders is None else {"orders": orders})
     )
 
 
@@ -83,7 +84,7 @@ def selective_scan(
 
     def run(**given: Any) -> Any:
         last = "initial_state" in given
-        return ops.scan.selective_scan(**given, delta_softplus=softplus, return_last_state=last)
+        return scan.selective_scan(**given, delta_softplus=softplus, return_last_state=last)
 
     return Call("scan", run, tensors | {name: optional[name]() for name in extras})
 
@@ -102,10 +103,10 @@ def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **sett
             n: (weights[n], weights[f"{n}_bias"]) for n in ("key", "value") if n in weights
         }
         placed: Any = {n: t.to(x.device) for n, t in settings.items() if isinstance(t, Tensor)}
-        centroids, assignment = ops.cluster.cluster_aggregate(
+        centroids, assignment = cluster.cluster_aggregate(
             x, alpha, beta, heads=heads, **pairs, **settings | placed
         )
-        return centroids, ops.cluster.cluster_diffuse(centroids, assignment)
+        return centroids, cluster.cluster_diffuse(centroids, assignment)
 
     return Call("cluster", run, tensors)
 
@@ -114,17 +115,13 @@ def fourier_unit(shape: Shape = SMALL, outputs: int | None = None, bias: bool = 
     rows = 2 * (outputs or shape[1])
     tensors = {"x": _map(shape), "weight": _weight(rows, 2 * shape[1])}
     return Call(
-        "spectral",
-        ops.fourier.fourier_unit,
-        tensors | ({"bias": torch.randn(rows)} if bias else {}),
+        "spectral", fourier.fourier_unit, tensors | ({"bias": torch.randn(rows)} if bias else {})
     )
 
 
 def fft_conv_block(shape: Shape = SMALL) -> Call:
     return Call(
-        "spectral",
-        ops.fft_conv.fft_conv_block,
-        {"x": _map(shape), **FFTConv(shape[1]).state_dict()},
+        "spectral", fft_conv.fft_conv_block, {"x": _map(shape), **FFTConv(shape[1]).state_dict()}
     )
 
 
@@ -140,7 +137,7 @@ def gated_ffn(
     }
 
     def run(scale: Any = None, shift: Any = None, **given: Any) -> Tensor:
-        return ops.window.gated_ffn(
+        return window.gated_ffn(
             **given, norm=(scale, shift) if normed else None, residual=not outputs
         )
 
@@ -154,12 +151,12 @@ def _affine(channels: int) -> dict[str, Tensor]:
 def depthwise_silu(shape: Shape = SMALL, wide: int = 35) -> Call:
     first = {"x": _map(shape), "in_weight": _weight(wide, shape[1]), "in_bias": torch.randn(wide)}
     second = {"weight": _weight(wide, 1, 3, 3), "bias": torch.randn(wide)}
-    return Call("window", ops.window.depthwise_silu, first | second)
+    return Call("window", window.depthwise_silu, first | second)
 
 
 def channel_norm(shape: Shape = SMALL, centred: bool = True) -> Call:
     def run(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        return ops.norm.channel_norm(x, scale, shift, centred=centred, eps=1e-5)
+        return norm.channel_norm(x, scale, shift, centred=centred, eps=1e-5)
 
     return Call("norm", run, {"x": _map(shape), **_affine(shape[1])})
 
@@ -176,7 +173,7 @@ def norm_gate(shape: Shape = SMALL, wide: int = 35) -> Call:
     def run(**t: Any) -> Tensor:
         layer = t["scale"], t["shift"], 1e-5
         matrices = (t["gate"], t["gate_bias"]), (t["out"], t["out_bias"])
-        return ops.norm_gate.norm_gate(
+        return run_norm_gate(
             t["y"], t["x"], layer, *matrices, shift=t["offset"], residual=t["residual"]
         )
 
@@ -189,7 +186,7 @@ def conv3x3(shape: Shape = SMALL, outputs: int = 19) -> Call:
         "weight": _weight(outputs, shape[1], 3, 3),
         "bias": torch.randn(outputs),
     }
-    return Call("conv3x3", ops.conv3x3.conv3x3, tensors | {"residual": _map(shape, outputs)})
+    return Call("conv3x3", run_conv3x3, tensors | {"residual": _map(shape, outputs)})
 
 
 def pointwise(shape: Shape = SMALL, outputs: int = 19, per_item: bool = False) -> Call:
@@ -197,7 +194,7 @@ def pointwise(shape: Shape = SMALL, outputs: int = 19, per_item: bool = False) -
     weight = _weight(*shape[:per_item], outputs, inputs, inputs=inputs)
     tensors = {"x": _map(shape), "weight": weight, "bias": torch.randn(outputs)}
     maps = {"other": _map(shape, 3), "residual": _map(shape, outputs)}
-    return Call("pointwise", ops.pointwise.pointwise, tensors | maps)
+    return Call("pointwise", run_pointwise, tensors | maps)
 
 
 def modulate(shape: Shape = SMALL) -> Call:
@@ -211,7 +208,7 @@ def modulate(shape: Shape = SMALL) -> Call:
 
     def run(first: Tensor, second: Tensor, bias: Tensor, **given: Tensor) -> Tensor:
         x, squeeze, excite, spatial = given.values()
-        return ops.modulator.modulate(x, squeeze, excite, spatial, (first, bias), (second, bias), x)
+        return modulator.modulate(x, squeeze, excite, spatial, (first, bias), (second, bias), x)
 
     return Call("modulator", run, tensors | {"bias": torch.randn(channels)})
 
@@ -221,7 +218,7 @@ def streamed_head(
     scale: float = 2.3,
     width: int = 24,
     heads: int = 2,
-    budget: int = ops.head.MEMORY_BUDGET,
+    budget: int = head.MEMORY_BUDGET,
 ) -> Call:
     model = MambaSR(
         groups=0,
@@ -235,7 +232,7 @@ def streamed_head(
     size = output_size(shape[2:], scale)
 
     def run(features: Tensor, **given: Tensor) -> Tensor:
-        return ops.head.head(features, size, tree_unflatten(list(given.values()), layout), budget)
+        return head.head(features, size, tree_unflatten(list(given.values()), layout), budget)
 
     named = {
         f"weight {i}": (w + 0.1 * w.abs().max().clamp(min=0.1) * torch.randn_like(w)).detach()

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,12 +104,8 @@ class Verdict:
 def _verdict(name: str, variant: Variant, call: Call) -> Verdict:
     with variant.active():
         found = errors(results(call, lambda t: t.to(variant.device)), exact_results(call))
-    worst: Any = [
-        float(
-            torch.tensor([e for key, e in found.items() if key.startswith(kind)]).max()
-        )  # keeps NaN
-        for kind in ("output", "gradient")
-    ]
+    kinds = [[e for key, e in found.items() if key.startswith(k)] for k in ("output", "gradient")]
+    worst = [float(torch.tensor(kind).max()) for kind in kinds]  # torch's maximum keeps a NaN
     passed = worst[0] <= OUTPUT_TOLERANCE and worst[1] <= GRADIENT_TOLERANCE
     return Verdict(name, str(variant), worst[0], worst[1], passed)
 

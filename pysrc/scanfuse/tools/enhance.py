@@ -1,7 +1,6 @@
 """Runs a model on image files: `upscale` and `restore`."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,15 +13,14 @@ from torch import Tensor
 from scanfuse import checkpoints, images
 from scanfuse.files import PathLike
 from scanfuse.images import Picture
-from scanfuse.models import MODELS, MambaSR, Model, name_of
+from scanfuse.models import Model
 from scanfuse.models.mambasr import output_size
-from scanfuse.ops.checks import check_choice
-from scanfuse.tools import memory, processes
+from scanfuse.tools import processes
 from scanfuse.tools.memory import Size
 from scanfuse.tools.processes import Device
 from scanfuse.tools.progress import track
+from scanfuse.tools.running import Weights, check_fits, model_from, run_model
 
-Weights = PathLike | Model
 # What ends the work on one file, and not on the others.
 FILE_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError, torch.OutOfMemoryError)
 
@@ -31,50 +29,6 @@ FILE_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError, torch.OutOf
 class Outcome:
     written: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)  # the reason, by input file
-
-
-def model_from(weights: Weights, device: torch.device, kind: str | None = None) -> Model:
-    model = weights if isinstance(weights, torch.nn.Module) else checkpoints.load(weights)
-    if kind not in (None, name_of(model)):
-        raise ValueError(f"weights must be a {kind} model's, and these are {name_of(model)}'s")
-    return model.to(device)
-
-
-def model_for(
-    name: str, config: Mapping[str, Any] | None, weights: Weights | None, device: torch.device
-) -> Model:
-    """With those weights, or else new, from arguments of its constructor."""
-    check_choice("model", name, tuple(MODELS))
-    if weights is not None:
-        if config:
-            raise ValueError("give either weights or settings: the weights have their own")
-        return model_from(weights, device, name)
-    known = list(inspect.signature(MODELS[name]).parameters)
-    if unknown := [key for key in config or {} if key not in known]:
-        raise ValueError(f"{name} has no setting {unknown[0]}; it has {', '.join(known)}")
-    return MODELS[name](**config or {}).to(device)
-
-
-def check_fits(model: Model, size: Size, output: Size) -> None:
-    job = f"{size[1]}x{size[0]} to {output[1]}x{output[0]}"
-    memory.require(memory.estimate(model, size, output), next(model.parameters()).device, job)
-
-
-def run_model(model: Model, image: Tensor, size: Size) -> Tensor:
-    """In eval mode, on the model's device."""
-    image, training = image.to(next(model.parameters())), model.training
-    try:
-        with torch.no_grad():
-            result = (
-                model.eval()(image, size=size)
-                if isinstance(model, MambaSR)
-                else model.eval()(image)
-            )
-    finally:
-        model.train(training)
-    if not result.sum().isfinite():
-        raise FloatingPointError("the model gave NaN or infinity: its weights may be damaged")
-    return result
 
 
 def _fill_hidden(colours: Tensor, seen: Tensor) -> Tensor:

@@ -14,11 +14,11 @@ from scanfuse.metrics import SSIM_WINDOW, Protocol
 from scanfuse.models import MambaSR, Model
 from scanfuse.models.mambasr import output_size
 from scanfuse.tools import processes
-from scanfuse.tools.enhance import Weights, check_fits, model_from, run_model
 from scanfuse.tools.memory import Size
 from scanfuse.tools.pairs import Pair, find_pairs, refuse
 from scanfuse.tools.processes import Device
 from scanfuse.tools.progress import track
+from scanfuse.tools.running import Weights, check_fits, model_from, run_model
 
 Scores = dict[str, float]
 

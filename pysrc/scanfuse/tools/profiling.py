@@ -15,8 +15,8 @@ from scanfuse.files import PathLike
 from scanfuse.models import MambaSR
 from scanfuse.models.mambasr import output_size
 from scanfuse.tools import memory, processes
-from scanfuse.tools.enhance import Weights, model_for
 from scanfuse.tools.memory import Size
+from scanfuse.tools.running import Weights, model_for
 
 
 @dataclass
@@ -132,10 +132,8 @@ def profile(
         layer = layers.setdefault(stretch.layer, Stretch(stretch.layer, 0.0, 0))
         layer.seconds += stretch.seconds
         layer.peak_bytes = max(layer.peak_bytes, stretch.peak_bytes)
-    seconds, peak = (
-        sum(s.seconds for s in layers.values()),
-        max(s.peak_bytes for s in layers.values()),
-    )
+    seconds = sum(s.seconds for s in layers.values())
+    peak = max(s.peak_bytes for s in layers.values())
     shown = [s for s in layers.values() if not s.layer.startswith("(") or s.seconds > seconds / 500]
     return Profile(seconds, peak, recorder.resident, shown, recorder.timeline)
 
@@ -167,19 +165,13 @@ def profile_model(
     else:
         size = size or (2160, 3840)
         sides = max(1, round(size[0] / factor)), max(1, round(size[1] / factor))
-    needed = memory.estimate(model, sides, size) + train * memory.estimate(
-        model, sides, (1, 1), True
-    )
+    needed = memory.estimate(model, sides, size)
+    needed += memory.estimate(model, sides, (1, 1), training=True) if train else 0
     memory.require(needed, device, f"{name} at {size[1]}x{size[0]}")
-    x = (
-        torch.rand(1, *sides, 3).permute(0, 3, 1, 2)
-        if image is None
-        else images.read_image(image).rgb()
-    )
+    x = images.read_image(image).rgb() if image else torch.rand(1, *sides, 3).permute(0, 3, 1, 2)
     x = (x if x.shape[2:] == sides else images.bicubic(x, sides)).to(device)
-    keywords: dict[str, Any] = {"train": train, "depth": depth} | (
-        {"size": size} if enlarging else {}
-    )
+    keywords: dict[str, Any] = {"train": train, "depth": depth}
+    keywords |= {"size": size} if enlarging else {}
     if device.type == "cuda":  # kernels are compiled at their first call
         profile(model, x, **keywords)
     return profile(model, x, **keywords), sides, size

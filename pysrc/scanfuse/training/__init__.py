@@ -2,81 +2,25 @@
 
 import contextlib
 import dataclasses
-import gc
-import math
-import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
 
 from scanfuse.files import PathLike
 from scanfuse.models import MambaSR, Model, name_of
 from scanfuse.ops.checks import check_positive
 from scanfuse.tools import evaluation, memory, processes
-from scanfuse.tools.enhance import Weights, model_for
 from scanfuse.tools.pairs import find_pairs
 from scanfuse.tools.processes import Device
-from scanfuse.tools.progress import track
-from scanfuse.training.recipes import PRECISIONS, Recipe, recipe_for
-from scanfuse.training.run_folder import Log, RunFolder
-from scanfuse.training.samples import Sample, Samples
+from scanfuse.tools.running import Weights, model_for
+from scanfuse.training.recipes import Recipe, recipe_for
+from scanfuse.training.run_folder import RunFolder
+from scanfuse.training.samples import Samples
+from scanfuse.training.steps import Stepper, run_steps
 
-LOG_POINTS = 2000  # at most, beside the checkpoints
-
-
-def _batches(samples: Samples, first_step: int, workers: int, pinned: bool) -> Iterator[Sample]:
-    recipe, ranks = samples.recipe, processes.count()
-    passes = range(first_step * recipe.accumulate, recipe.steps * recipe.accumulate)
-    starts = ((number * ranks + processes.rank()) * recipe.batch for number in passes)
-    indices = (list(range(start, start + recipe.batch)) for start in starts)
-    loader = torch.utils.data.DataLoader(
-        samples, batch_sampler=indices, num_workers=workers, pin_memory=pinned
-    )
-    return iter(loader)
-
-
-class _Stepper:
-    def __init__(self, model: Model, recipe: Recipe, device: torch.device) -> None:
-        self.recipe, self.device, self.waited = recipe, device, 0.0
-        self.optimiser = recipe.optimiser(model)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "float16")
-        self.parts = {"model": model, "optimiser": self.optimiser, "scaler": self.scaler}
-        self.network: Any = model.train()
-        if processes.count() > 1:
-            self.network = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
-
-    def close(self) -> None:
-        """DistributedDataParallel can deadlock if it outlives the process group."""
-        del self.network
-        gc.collect()
-
-    def _pass(self, batches: Iterator[Sample]) -> torch.Tensor:
-        began = time.perf_counter()
-        batch = {name: t.to(self.device, non_blocking=True) for name, t in next(batches).items()}
-        self.waited += time.perf_counter() - began
-        target, dtype = batch.pop("target"), PRECISIONS[self.recipe.precision]
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            result = self.network(**batch)
-        loss = self.recipe.loss(result, target) / self.recipe.accumulate
-        self.scaler.scale(loss).backward()
-        return loss.detach()
-
-    def step(self, number: int, batches: Iterator[Sample]) -> float:
-        torch.manual_seed(zlib.crc32(f"{self.recipe.seed} {number}".encode()))
-        self.optimiser.param_groups[0]["lr"] = self.recipe.rate_at(number)
-        self.optimiser.zero_grad()
-        with getattr(self.network, "no_sync", contextlib.nullcontext)():
-            losses = [self._pass(batches) for _ in range(self.recipe.accumulate - 1)]
-        loss = sum(losses, self._pass(batches)) / processes.count()
-        if processes.count() > 1:
-            dist.all_reduce(loss)
-        self.scaler.step(self.optimiser)
-        self.scaler.update()
-        return float(loss)
+__all__ = ["Recipe", "train"]
 
 
 def train(
@@ -123,7 +67,7 @@ def train(
         names = zlib.crc32(b"/".join(bytes(pair.target.relative_to(data)) for pair in pairs))
         identity = {"model": name_of(network), **network.config, **dataclasses.asdict(settings)}
         folder = RunFolder(output, {**identity, "the checksum of the files' names": names})
-        samples, stepper = Samples(pairs, settings, enlarging), _Stepper(network, settings, device)
+        samples, stepper = Samples(pairs, settings, enlarging), Stepper(network, settings, device)
         log = folder.resume(stepper.parts)
         if log and processes.rank() == 0:
             folder.publish(network, log)
@@ -143,37 +87,6 @@ def train(
 
         first = int(log[-1]["step"]) if log else 0
         with contextlib.closing(stepper):
-            _run(
-                stepper, _batches(samples, first, workers, bool(gpus)), log, save_every, checkpoint
-            )
+            batches = samples.batches(first, workers, pinned=bool(gpus))
+            run_steps(stepper, batches, log, save_every, checkpoint)
     return network.eval()
-
-
-def _run(
-    stepper: _Stepper,
-    batches: Iterator[Sample],
-    log: Log,
-    save_every: int,
-    checkpoint: Callable[[dict[str, float]], None],
-) -> None:
-    recipe, losses, began = stepper.recipe, [], time.perf_counter()
-    saved = int(log[-1]["step"]) if log else 0
-    for step in track(range(saved + 1, recipe.steps + 1), "training"):
-        losses.append(stepper.step(step - 1, batches))
-        saving = step % save_every == 0 or step == recipe.steps
-        try:
-            if not math.isfinite(losses[-1]):
-                raise FloatingPointError("the loss")
-            if saving or step % math.ceil(recipe.steps / LOG_POINTS) == 0:
-                seconds, loss = time.perf_counter() - began, sum(losses) / len(losses)
-                entry = {"step": step, "loss": loss, "rate": recipe.rate_at(step - 1)}
-                log.append({**entry, "seconds": seconds, "loading_seconds": stepper.waited})
-                if saving:
-                    checkpoint(log[-1])
-                    saved = step
-                losses, began, stepper.waited = [], time.perf_counter(), 0.0
-        except FloatingPointError as error:
-            kept = f"the checkpoint of step {saved} is kept" if saved else "nothing was saved"
-            raise FloatingPointError(
-                f"stopped at step {step}, as {error} is not finite; {kept}"
-            ) from None

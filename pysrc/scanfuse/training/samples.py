@@ -1,7 +1,7 @@
 """Training samples. Sample i depends only on the seed and on i, whichever process makes it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,6 +35,17 @@ class Samples(torch.utils.data.Dataset[Sample]):
     @property
     def in_memory(self) -> bool:
         return self._room >= 0
+
+    def batches(self, first_step: int, workers: int, pinned: bool) -> Iterator[Sample]:
+        """This process's, from that step on."""
+        recipe, ranks = self.recipe, processes.count()
+        passes = range(first_step * recipe.accumulate, recipe.steps * recipe.accumulate)
+        starts = ((number * ranks + processes.rank()) * recipe.batch for number in passes)
+        indices = (list(range(start, start + recipe.batch)) for start in starts)
+        loader = torch.utils.data.DataLoader(
+            self, batch_sampler=indices, num_workers=workers, pin_memory=pinned
+        )
+        return iter(loader)
 
     def _pixels(self, path: Path) -> np.ndarray:
         return self._kept[path] if path in self._kept else images.read_image(path).samples
@@ -73,9 +84,8 @@ class Samples(torch.utils.data.Dataset[Sample]):
             side = math.floor(crop * draw.uniform(1, largest) + 0.5)
             wanted = cut(target, [draw.integers(n - side + 1) for n in target.shape[:2]], side)
             levels = np.iinfo(target.dtype).max  # rounded, as a file's pixels are
-            return images.bicubic(wanted, (crop, crop)).clamp_(0, 1).mul_(
-                levels
-            ).round_() / levels, wanted
+            small = images.bicubic(wanted, (crop, crop)).clamp_(0, 1)
+            return small.mul_(levels).round_() / levels, wanted
         source = self._pixels(pair.input)
         scale = target.shape[1] // source.shape[1]
         corner = [int(draw.integers(n - crop + 1)) for n in source.shape[:2]]

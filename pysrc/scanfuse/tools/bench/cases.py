@@ -40,9 +40,8 @@ class Case:
         batch, channels, height, width = self.shape
         parts = [f"{self.op} {batch}×{channels}×{width}x{height}", self.note]
         parts += [str(self.dtype).removeprefix("torch.")] * (self.dtype != torch.float32)
-        parts += ["NCHW"] * (not self.channels_last) + [f"threads={self.threads}"] * bool(
-            self.threads
-        )
+        parts += ["NCHW"] * (not self.channels_last)
+        parts += [f"threads={self.threads}"] * bool(self.threads)
         return ", ".join([*filter(None, parts), "training" if self.training else "forward"])
 
     def contenders(self, device: torch.device) -> dict[str, Callable[[Shape], Run]]:
@@ -87,19 +86,16 @@ class Case:
         compiled: bool = False,
     ) -> Run:
         torch.manual_seed(0)
-        call, layout = (
-            self.draw(shape),
-            torch.channels_last if channels_last else torch.contiguous_format,
-        )
+        call = self.draw(shape)
+        layout = torch.channels_last if channels_last else torch.contiguous_format
 
         def place(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
                 return tensor.to(device)
             tensor = tensor.to(device, self.dtype)
             is_map = tensor.ndim == 4 and self.op != "scan1d"
-            return (tensor.contiguous(memory_format=layout) if is_map else tensor).requires_grad_(
-                self.training
-            )
+            tensor = tensor.contiguous(memory_format=layout) if is_map else tensor
+            return tensor.requires_grad_(self.training)
 
         tensors = {name: place(tensor) for name, tensor in call.tensors.items()}
         leaves, run = [t for t in tensors.values() if t.requires_grad], function or call.function

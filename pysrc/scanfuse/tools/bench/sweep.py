@@ -29,30 +29,22 @@ def _shape(draw: random.Random, channels: int, most_pixels: int) -> Shape:
 
 
 def _makers(draw: random.Random, **settings: Any) -> dict[str, Callable[[], Case]]:
-    channels, states, share = (
-        _between(draw, 6, 200),
-        _between(draw, 1, 64),
-        4 if settings["training"] else 1,
-    )
-    scanned, dense = (
-        40_000_000 // (channels * (states + 4) * share),
-        30_000_000 // (channels * share),
-    )
-    heads, fold, grid = (
-        draw.choice([1, 2, 4]),
-        draw.randint(1, 4),
-        (draw.randint(1, 4), draw.randint(1, 4)),
-    )
+    channels = _between(draw, 6, 200)
+    states = _between(draw, 1, 64)
+    share = 4 if settings["training"] else 1
+    scanned = 40_000_000 // (channels * (states + 4) * share)
+    dense = 30_000_000 // (channels * share)
+    heads = draw.choice([1, 2, 4])
+    fold = draw.randint(1, 4)
+    grid = (draw.randint(1, 4), draw.randint(1, 4))
     clustering: Any = {
         "heads": heads,
         "fold": fold,
         "centroids": grid,
         "assignment": draw.choice(["hard", "soft"]),
     }
-    how, scale = (
-        f"heads={heads} fold={fold} K={math.prod(grid)} {clustering['assignment']}",
-        round(draw.uniform(1, 6), 1),
-    )
+    how = f"heads={heads} fold={fold} K={math.prod(grid)} {clustering['assignment']}"
+    scale = round(draw.uniform(1, 6), 1)
 
     def case(op: str, note: str, make: Any, most: int, width: int = channels) -> Callable[[], Case]:
         return lambda: Case(op, note, _shape(draw, width, most), make, **settings)

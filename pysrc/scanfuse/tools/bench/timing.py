@@ -36,7 +36,7 @@ def seconds_of(run: Run, device: torch.device) -> float:
     return time.perf_counter() - began
 
 
-def _cost(run: Run, device: torch.device) -> tuple[float, int]:
+def cost(run: Run, device: torch.device) -> tuple[float, int]:
     memory.release_freed()
     before = memory.in_use(device)
     memory.reset_peak(device)
@@ -54,7 +54,7 @@ def _why_too_large(
         sides = max(1, height >> step), max(1, width >> step)
         run, factor = prepare((batch, channels, *sides)), height * width / math.prod(sides)
         run()
-        seconds, peak = _cost(run, device)
+        seconds, peak = cost(run, device)
         if peak * factor > room and (peak > room / 16 or step == 1):
             return (
                 f"would need about {memory.spell(peak * factor)}, and {memory.spell(room)} is free"
@@ -77,7 +77,7 @@ def why_skipped(case: Case, name: str, device: torch.device, limit: float) -> st
 
 
 @contextlib.contextmanager
-def _threads(count: int | None) -> Iterator[None]:
+def threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:
@@ -91,7 +91,7 @@ def time_case(case: Case, device: torch.device, limit: float, compiled: bool) ->
     timings, runs = {name: Timing(name) for name in contenders}, {}
     if COMPILED in contenders:
         torch.compiler.reset()
-    with _threads(case.threads):
+    with threads(case.threads):
         for name, prepare in contenders.items():
             timing = timings[name]
             timing.skipped = why_skipped(case, name, device, limit)
@@ -100,7 +100,7 @@ def time_case(case: Case, device: torch.device, limit: float, compiled: bool) ->
             try:
                 run = prepare(case.shape)
                 run()
-                timing.peak_bytes, runs[name] = _cost(run, device)[1], run
+                timing.peak_bytes, runs[name] = cost(run, device)[1], run
             except (torch.OutOfMemoryError, torch._dynamo.exc.BackendCompilerFailed) as error:
                 timing.skipped = str(error).splitlines()[0]
         began = time.perf_counter()
