@@ -45,11 +45,8 @@ def test_the_estimate_covers_the_measured_peak(name, size):
     result, source, output = sf.tools.profiling.profile_model(
         name, size=size, scale=2 if config else None, config=config
     )
-    assert (
-        1
-        < memory.estimate(sf.models.MODELS[name](**config), source, output) / result.peak_bytes
-        < 2
-    )
+    estimate = memory.estimate(sf.models.MODELS[name](**config), source, output)
+    assert 1 < estimate / result.peak_bytes < 2
 
 
 def test_check_fails_a_wrong_kernel(monkeypatch):
