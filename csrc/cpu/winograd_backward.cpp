@@ -1,5 +1,6 @@
 // The gradients of the 3×3 convolution's weight and bias. A batch of patches is summed while it is
 // still transformed. See winograd.h.
+#include "direct.h"
 #include "kernels.h"
 #include "sums.h"
 #include "winograd.h"
@@ -28,6 +29,7 @@ SF_INLINE Vecs<3> gather_weight(const Vecs<6>& m) {
 }  // namespace
 
 void conv3x3_backward(const View& dweight, const View& dbias, const View& x, const View& dy) {
+  if (direct::suits(x, dweight)) return direct::conv3x3_backward(dweight, dbias, x, dy);
   const Patches patches(x);
   const i64 inputs = x.shape[3], outputs = dy.shape[3];
   const auto run = [&](Sums& sums, i64 begin, i64 end) {

@@ -1,6 +1,7 @@
 // The 3×3 convolution. See winograd.h. Threads take batches of patches and share the transformed
 // weights; or, where those are the larger, take some outputs and share the transformed patches.
 #include "activations.h"
+#include "direct.h"
 #include "kernels.h"
 #include "winograd.h"
 
@@ -110,6 +111,8 @@ class Outputs {
 
 void conv3x3(const View& out, const View& x, const View& weight, const View& bias,
              const View& residual, bool with_relu, bool flipped) {
+  if (direct::suits(x, weight))
+    return direct::conv3x3(out, x, weight, bias, residual, with_relu, flipped);
   if (out.data != residual.data) advise_huge_pages(out);
   const Patches patches(x);
   const i64 inputs = x.shape[3], outputs = out.shape[3], depth = 36 * (inputs | 1);

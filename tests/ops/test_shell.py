@@ -36,7 +36,7 @@ def test_narrow_maps_in_runs_of_rows(variant, draw, width):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-@pytest.mark.parametrize("size", [(3, 5), (30, 33), (40, 50)], ids=str)
+@pytest.mark.parametrize("size", [(3, 5), (1, 64), (5, 13), (30, 33), (40, 50)], ids=str)
 def test_a_wide_convolution_on_few_patches_or_many(variant, size, layout):
     call = needs(variant, calls.conv3x3((1, 75, *size), outputs=90))
     call.tensors["weight"] = call.tensors["weight"].contiguous(memory_format=layout)

@@ -287,7 +287,8 @@ class Kernels(Protocol):
 
     def conv3x3_backward(
         self, dweight: Tensor, dbias: Tensor | None, x: Tensor, dy: Tensor, /
-    ) -> None: ...
+    ) -> None:
+        """dweight is contiguous."""
 
     def modulator_gates(self, gates: Gates, x: Tensor, weights: ModulatorWeights, /) -> None: ...
 

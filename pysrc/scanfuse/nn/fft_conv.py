@@ -1,6 +1,6 @@
 """The Fourier unit, and MambaSR's FFT conv block."""
 
-import operator
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -42,5 +42,7 @@ class FFTConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_map("x", x, self.conv3.out_channels)
-        weights = {name: operator.attrgetter(name)(self) for name in WEIGHT_NAMES}
-        return fft_conv_block(x, **weights)
+        (first, _, second), (conv1,) = self.main_spatial, self.conv1
+        unbiased = conv1, self.fu.conv_layer, self.conv2, self.conv3, self.eca.conv
+        weights: Any = *affine(first), *affine(second), *[layer.weight for layer in unbiased]
+        return fft_conv_block(x, **dict(zip(WEIGHT_NAMES, weights, strict=True)))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
@@ -18,7 +17,7 @@ from scanfuse.ops.checks import are_tensors, check, check_map
 from scanfuse.ops.conv3x3 import conv3x3, input_gradient
 from scanfuse.ops.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.ops.pointwise import pointwise
-from scanfuse.ops.precision import in_full_precision, like
+from scanfuse.ops.precision import in_full_precision
 from scanfuse.ops.regions import regions
 from scanfuse.ops.registry import gradients_like, needs_grad, register, register_gradient
 from scanfuse.reference import fourier as reference
@@ -58,19 +57,27 @@ def _check(x: Any, weights: Sequence[Any]) -> None:
 
 def _neighbours(by_channel: Tensor) -> Tensor:
     """(batch, C, 3)"""
-    return F.pad(by_channel, (1, 1)).unfold(1, 3, 1)
+    return torch.constant_pad_nd(by_channel, (1, 1)).unfold(1, 3, 1)
 
 
-def _fold(means: Tensor, conv2: Tensor, conv3: Tensor, eca: Tensor) -> tuple[Tensor, ...]:
-    """The ECA gate, and the matrices for the two branches."""
-    spatial, spectral = matrix(conv3).chunk(2, dim=1)
-    return (_neighbours(means) * eca).sum(2).sigmoid(), spatial, spectral @ matrix(conv2)
+def _gate(means: Tensor, eca: Tensor) -> Tensor:
+    return (_neighbours(means) * eca).sum(2).sigmoid()
 
 
-def _last_terms(
-    s: Tensor, v: Tensor, gate: Tensor, spatial: Tensor, spectral: Tensor
-) -> list[Term]:
-    return [Term(s, spatial, None, gate), Term(v, spectral)]
+def _last_terms(s: Tensor, v: Tensor, gate: Tensor, conv3: Tensor, folded: Tensor) -> list[Term]:
+    return [Term(s, conv3.narrow(1, 0, s.shape[3]), by_channel=gate), Term(v, folded[0, 0])]
+
+
+def _folding(conv2: Tensor, conv3: Tensor) -> list[Term]:
+    """The product of conv3's second half, taken as a map of one row, with conv2."""
+    channels = conv2.shape[0]
+    return [Term(conv3.narrow(1, channels, channels).permute(2, 3, 0, 1), conv2.transpose(0, 1))]
+
+
+def _fold(conv2: Tensor, conv3: Tensor, kernels: Kernels) -> Tensor:
+    folded = conv2.new_empty(1, 1, *conv2.shape[:2], dtype=torch.float32)
+    kernels.pointwise(folded, _folding(conv2, conv3), None, False)
+    return folded
 
 
 def _multiply_adds(x: Any, first: Any, _: Any, second: Any, __: Any, *rest: Any) -> int:
@@ -83,7 +90,7 @@ def _multiply_adds(x: Any, first: Any, _: Any, second: Any, __: Any, *rest: Any)
 def _fft_conv_block(*arguments: Any) -> tuple[Tensor, ...]:
     x, *weights, keep, kernels, launch = arguments
     _check(x, weights)
-    first, first_bias, second, second_bias, conv1, unit, *last = weights
+    first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     batch, channels, *sides = x.shape
     widths = (channels, channels, channels // 2, channels // 2) if keep else ()
     y, maps = new_map(x, channels), [new_map(x, width) for width in widths]
@@ -101,7 +108,7 @@ def _fft_conv_block(*arguments: Any) -> tuple[Tensor, ...]:
         kernels.box_means(means.view(batch, 1, 1, -1), s, *regions(x.device, x.shape[2:], 1).whole)
         kernels.pointwise(u, [Term(source, conv1)], None, True)
         kernels.fourier_forward(v, u, matrix(unit), None)
-        terms = _last_terms(s, v.add_(u), *_fold(means, *like(means, *last)))
+        terms = _last_terms(s, v.add_(u), _gate(means, eca), conv3, _fold(conv2, conv3, kernels))
         kernels.pointwise(result, terms, None, False)
     return y, *(maps or [x.new_empty(0) for _ in range(4)]), means
 
@@ -118,16 +125,13 @@ def _last_backward(
     kernels: Kernels,
 ) -> tuple[Tensor, ...]:
     """Fills the gradients of conv2, conv3 and eca. Returns those of s and v."""
-    (dconv2, dconv3, deca), (s, v, means) = grads, kept
-    conv2, conv3, eca = like(means, *weights)
-    gate, spatial, spectral = _fold(means, conv2, conv3, eca)
-    (dspatial, dmerge), merge = matrix(dconv3).chunk(2, dim=1), matrix(conv3).chunk(2, dim=1)[1]
+    (dconv2, dconv3, deca), (conv2, conv3, eca), (s, v, means) = grads, weights, kept
+    gate, folded = _gate(means, eca), _fold(conv2, conv3, kernels)
     ds, dv = (pixels(new_map(t, t.shape[1])) for t in (s, v))
-    dgate, dspectral = torch.empty_like(gate), torch.empty_like(spectral)
-    terms = _last_terms(pixels(s), pixels(v), gate, spatial, spectral)
-    kernels.pointwise_backward(_last_terms(ds, dv, dgate, dspatial, dspectral), terms, pixels(dy))
-    dmerge.copy_(dspectral @ matrix(conv2).T)
-    matrix(dconv2).copy_(merge.T @ dspectral)
+    dgate, dfolded = torch.empty_like(gate), torch.empty_like(folded)
+    terms = _last_terms(pixels(s), pixels(v), gate, conv3, folded)
+    kernels.pointwise_backward(_last_terms(ds, dv, dgate, dconv3, dfolded), terms, pixels(dy))
+    kernels.pointwise_backward(_folding(dconv2, dconv3), _folding(conv2, conv3), dfolded)
     dlogits = _neighbours(torch.ops.aten.sigmoid_backward.default(dgate, gate)).flip(2)
     deca.copy_((dlogits * means.unsqueeze(2)).sum((0, 1)))
     dmeans = (dlogits * eca).sum(2).view(s.shape[0], 1, 1, -1)
@@ -175,14 +179,20 @@ def _gradient(inputs: Any, kept: Any, dy: Tensor, *_: Any) -> list[Tensor]:
 register_gradient(_fft_conv_block, _gradient, keep=lambda _, output: output[1:])
 
 
+def _last_matrices(means: Tensor, conv2: Tensor, conv3: Tensor, eca: Tensor) -> Tensor:
+    """(batch, C, C + C / 2)"""
+    spatial, spectral = matrix(conv3).chunk(2, dim=1)
+    folded = (spectral @ matrix(conv2)).expand(means.shape[0], -1, -1)
+    return torch.cat([spatial * _gate(means, eca)[:, None], folded], 2)
+
+
 def _around_the_fourier_kernel(x: Tensor, weights: Sequence[Any], backend: str) -> Tensor:
     first, first_bias, second, second_bias, conv1, unit, *last = weights
     s = conv3x3(x, first, first_bias, relu=True, prefer=backend)
     s = conv3x3(s, second, second_bias, residual=x, prefer=backend)
     u = pointwise(x, conv1, relu=True, prefer=backend)
     v = fourier.fourier_unit(u, unit, backend=backend).add_(u)
-    gate, spatial, spectral = in_full_precision(_fold, s.mean((2, 3), dtype=torch.float32), *last)
-    matrices = torch.cat([spatial * gate[:, None], spectral.expand(x.shape[0], -1, -1)], 2)
+    matrices = in_full_precision(_last_matrices, s.mean((2, 3), dtype=torch.float32), *last)
     return pointwise(s, matrices, other=v, prefer=backend).to(x.dtype)
 
 
