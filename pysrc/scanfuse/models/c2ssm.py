@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scanfuse.nn import SS2D, ClusterScan, GatedFFN
@@ -15,6 +14,7 @@ from scanfuse.ops.checks import check_choice, check_map, check_positive
 from scanfuse.ops.norm import channel_norm
 from scanfuse.ops.pointwise import pointwise
 from scanfuse.ops.recycling import recycling
+from scanfuse.ops.sides import with_sides
 from scanfuse.reference.norm import RMS_EPS
 
 MULTIPLE = 8
@@ -25,21 +25,6 @@ RELEASED_LEVELS, RELEASED_DEPTH = [32, 64, 128, 2, 4, 4], 4  # widths and depths
 
 def _norm(dim: int) -> Any:
     return group(body=nn.ParameterDict({"weight": torch.ones(dim), "bias": torch.zeros(dim)}))
-
-
-def _with_sides(x: Tensor, height: int, width: int) -> Tensor:
-    """Crops a map, or else repeats its last row and column."""
-    if torch.compiler.is_compiling():
-        # A slice's graph would hold only for some sizes, and inductor mistakes the layout of the
-        # padding's gradient.
-        for axis, side in ((2, height), (3, width)):
-            x = x.index_select(
-                axis, torch.arange(side, device=x.device).clamp(max=x.shape[axis] - 1)
-            )
-        return x
-    if height <= x.shape[2] and width <= x.shape[3]:
-        return x[:, :, :height, :width]
-    return F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2]), mode="replicate")
 
 
 class Block(nn.Module):
@@ -190,7 +175,7 @@ class C2SSM(nn.Module):
 
     def _restore(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
-        x = _with_sides(image, height + -height % MULTIPLE, width + -width % MULTIPLE)
+        x = with_sides(image, height + -height % MULTIPLE, width + -width % MULTIPLE)
         x = resample.conv_then_down(x, affine(self.input_proj), affine(self.down.body[1]))
         skips = []
         for encoder, down in (
@@ -210,4 +195,4 @@ class C2SSM(nn.Module):
                 x = block(x)
             x = up(x)
         x = resample.up_then_conv(x, affine(self.up.body[0]), affine(self.output_proj))
-        return image + _with_sides(x, height, width)
+        return image + with_sides(x, height, width)
