@@ -93,10 +93,11 @@ def test_activation_checkpointing(name, reentrant):
 
 @EACH
 def test_inference_mode(name):
-    module, x = MODULES[name](), _input(name)
-    expected = module(x)
+    module, x = MODULES[name](), _input(name, height=9, width=5)
     with torch.inference_mode():
-        assert_close(module(x), expected, 1e-6)
+        found = module(x)
+    assert_close(found, module(x), 1e-6)
+    assert _gradients(module, module, x).isfinite().all()  # with whatever the first call cached
 
 
 def test_onnx_export_gets_the_reference(monkeypatch):
