@@ -49,6 +49,11 @@ def test_the_estimate_covers_the_measured_peak(name, size):
     assert 1 < estimate / result.peak_bytes < 2
 
 
+def test_a_training_estimate_does_not_count_the_heads_band_per_sample():
+    model = sf.load("mambasr-tiny")
+    assert memory.estimate(model, (24, 24), (1, 1152), training=True, batch=8) < model.memory_budget
+
+
 def test_check_fails_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(cpu, "fourier_forward", lambda out, *_: out.fill_(torch.nan), raising=False)
     assert {v.op for v in check.check() if not v.passed} == {"fourier_unit", "fft_conv_block"}

@@ -70,8 +70,7 @@ def estimate(model: Model, size: Size, output: Size, training: bool = False, bat
             maps += config["groups"] * config["blocks"] * (block + 12)
             maps += config["encoder_blocks"] * dense
         values = pixels * config["width"] * maps + outputs * 12
-        if training:
-            values += max(outputs * config["head_width"] * 32, model.memory_budget / 4)
+        values += outputs * config["head_width"] * 32 * training
     else:
         areas = [width / 4**level / 4 for level, width in enumerate(config["widths"])]
         values = pixels * (max(areas) * (11 if config["mixer"] == "ss2d" else 6) + 6)

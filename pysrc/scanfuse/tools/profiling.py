@@ -167,6 +167,8 @@ def profile_model(
         sides = max(1, round(size[0] / factor)), max(1, round(size[1] / factor))
     needed = memory.estimate(model, sides, size)
     needed += memory.estimate(model, sides, (1, 1), training=True) if train else 0
+    if train and isinstance(model, MambaSR):  # the head's gradient runs in bands
+        needed += model.memory_budget
     memory.require(needed, device, f"{name} at {size[1]}x{size[0]}")
     x = images.read_image(image).rgb() if image else torch.rand(1, *sides, 3).permute(0, 3, 1, 2)
     x = (x if x.shape[2:] == sides else images.bicubic(x, sides)).to(device)
