@@ -76,3 +76,13 @@ def test_registered_ops_check_for_themselves(op):
                     assert " must " in str(error)
                     refused += 1
     assert refused > 10
+
+
+@pytest.mark.parametrize(
+    ("op", "name"), [("pointwise", "dy"), ("conv3x3", "dy"), ("norm_gate", "dout")]
+)
+def test_a_backward_op_needs_its_incoming_gradient(op, name):
+    overload, arguments = registered_calls(lambda: check.results(calls.CALLS[op]()))[-1]
+    arguments[[a.name for a in overload._schema.arguments].index(name)] = None
+    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
+        overload(*arguments)

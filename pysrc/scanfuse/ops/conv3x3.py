@@ -61,7 +61,8 @@ def input_gradient(dx: Tensor, dy: Tensor, weight: Tensor, more: Any, kernels: K
 )
 def _conv3x3_backward(*arguments: Any) -> list[Tensor]:
     x, weight, bias, dy, of_x, of_weights, kernels, launch = arguments
-    check_beside("dy", dy, x, _check(x, weight, bias))
+    outputs = _check(x, weight, bias)
+    check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
     dx, dweight, dbias = new_map(x, x.shape[1]) if of_x else None, None, None
     if of_weights:
         dweight, dbias = gradients_like([weight, bias], x.shape[0] == 0, torch.contiguous_format)

@@ -76,13 +76,14 @@ def _norm_gate(*arguments: Any) -> Tensor:
 )
 def _norm_gate_backward(*arguments: Any) -> list[Tensor]:
     y, x, *parameters, dout, eps, kernels, launch = arguments
-    check_beside("dout", dout, y, _check(y, x, *parameters))
+    outputs = _check(y, x, *parameters)
+    check("dout", dout, (y.shape[0], outputs, *y.shape[2:]), like=y)
     dy, dx = new_map(y, y.shape[1]), new_map(x, x.shape[1])
     grads = gradients_like(parameters, zeroed=x.shape[0] == 0)
     if launch and x.shape[0] > 0:
-        outputs = pixels(dy), pixels(dx), *_kernel_view(grads, eps)
+        results = pixels(dy), pixels(dx), *_kernel_view(grads, eps)
         inputs = pixels(y), pixels(x), *_kernel_view(parameters, eps)
-        kernels.norm_gate_backward(*outputs, *inputs, pixels(dout))
+        kernels.norm_gate_backward(*results, *inputs, pixels(dout))
     return given([dy, dx, *grads])
 
 

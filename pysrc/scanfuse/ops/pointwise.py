@@ -66,7 +66,8 @@ def _pointwise(*arguments: Any) -> Tensor:
 )
 def _pointwise_backward(*arguments: Any) -> list[Tensor]:
     x, weight, bias, other, dy, kernels, launch = arguments
-    check_beside("dy", dy, x, _check(x, weight, bias, other))
+    outputs = _check(x, weight, bias, other)
+    check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
     dx, dother = (None if t is None else new_map(t, t.shape[1]) for t in (x, other))
     grads: Any = [dx, *gradients_like([weight, bias], zeroed=x.shape[0] == 0), dother]
     if launch and x.shape[0] > 0:
