@@ -146,7 +146,7 @@ def choose(op: str, x: Tensor, requested: str | None = None, preferred: str | No
     preferred = preferred or _preference.name
     if requested is not None:
         _check_name(requested)
-    elif preferred is not None and (preferred == REFERENCE or op in BACKENDS[preferred].ops):
+    elif preferred is not None and (preferred == REFERENCE or has_kernel(preferred, op)):
         requested = preferred
     if requested is not None:
         if requested != REFERENCE:

@@ -38,9 +38,8 @@ def _transform(x: Tensor) -> Tensor:
 
 def _new_spectrum(x: Tensor) -> Tensor:
     batch, height, width, channels = x.shape
-    return x.new_empty(batch, channels, height, width // 2 + 1, 2, dtype=torch.float32).movedim(
-        1, 3
-    )
+    planes = x.new_empty(batch, channels, height, width // 2 + 1, 2, dtype=torch.float32)
+    return planes.movedim(1, 3)
 
 
 class GpuKernels(GpuScan):

@@ -65,7 +65,7 @@ def cluster_diffuse(
 def _cluster_diffuse_backward(*arguments: Any) -> tuple[Tensor, Tensor]:
     weights, scores, indices, dy, kernels, launch = arguments
     fold = _check(weights, scores, indices)
-    (batch, heads, count, centroids, channels) = weights.shape
+    batch, heads, count, centroids, channels = weights.shape
     check("dy", dy, (batch, channels, *scores.shape[2:]), like=weights)
     sums = scores.new_empty(batch, count, heads, centroids, channels)
     dscores = scores.new_empty(scores.shape)

@@ -78,9 +78,9 @@ def _modulator(*arguments: Any) -> tuple[Tensor, ...]:
     lambda *shapes: 2 * _multiply_adds(*shapes),
 )
 def _modulator_backward(*arguments: Any) -> list[Tensor]:
-    (x, *tensors) = arguments[:8]
+    x, *tensors = arguments[:8]
     gates = Gates(*arguments[8:11])
-    (dy, kernels, launch) = arguments[11:]
+    dy, kernels, launch = arguments[11:]
     _check(x, *tensors)
     for name, gate, shape in zip(gates._fields, gates, _gate_shapes(x), strict=True):
         check(name, gate, shape, like=x)

@@ -33,7 +33,7 @@ class Variant:
         )
 
     def has(self, family: str) -> bool:
-        return self.backend == backends.REFERENCE or family in backends.BACKENDS[self.backend].ops
+        return self.backend == backends.REFERENCE or backends.has_kernel(self.backend, family)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
