@@ -1,33 +1,44 @@
-PYTHON ?= python3
-BIN := .venv/bin
-NATIVE := setup.py pyproject.toml $(wildcard csrc/*/*)
+# PYTHON chooses the interpreter. Else .venv gets 3.14 if it is installed, or the system's default.
+# That one is asked from the root folder, where .python-version does not bind it.
+WHICH := -c 'import sys; print(sys.executable)'
+BASE = $(or $(PYTHON),$(shell python3.14 $(WHICH) 2>/dev/null || (cd / && python3 $(WHICH))))
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := setup.py pyproject.toml $(shell find csrc -type f)
 
 .PHONY: demo test lint matrix gpu
 
-.venv/installed: $(NATIVE)
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+$(BIN)/pip:
+	$(BASE) -m venv $(VENV)
+
+$(VENV)/installed: $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-demo: .venv/installed
+$(VENV)/installed-dev: $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/installed
+
+demo: $(VENV)/installed
 	$(BIN)/scanfuse check
 	$(BIN)/scanfuse bench scan --small --match MambaSR
 	$(BIN)/scanfuse profile c2ssm examples/seeding_4k.jpg --plot out/c2ssm_memory.png
 	$(BIN)/python examples/upscale_crop.py
 
-test: .venv/installed
+test: $(VENV)/installed-dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-lint: .venv/installed
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The sanitizers, every GPU target and inductor. It needs nvcc and g++, and no GPU.
-matrix: .venv/installed
+# The sanitizers, every GPU target, inductor, Python 3.15 and the oldest torch. It needs no GPU.
+matrix: $(VENV)/installed-dev
 	$(BIN)/pytest -m matrix
 
 # With the Python that has torch and Triton. It needs no network and no .venv.
+gpu: PYTHON ?= python3
 gpu: export PYTHONPATH := $(CURDIR)/build/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	TORCH_CUDA_ARCH_LIST=$$($(PYTHON) -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())') \

@@ -23,17 +23,18 @@ if platform.machine() == "x86_64":
         f"-mavx512{part}" for part in ("f", "dq", "bw", "vl")
     ]
 
+INCLUDE = f"-I{Path('csrc').resolve()}"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXX_FLAGS = [
     *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"),
-    "-DNDEBUG",
+    *("-DNDEBUG", INCLUDE),
     *("-Wall", "-Wextra", "-Wno-psabi", "-Wno-maybe-uninitialized", "-Wno-uninitialized"),
     *("-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")),
     *shlex.split(os.environ.get("CXXFLAGS", "")),
 ]
 NVCC_FLAGS = [
     *("-std=c++17", "-O3", "-ftz=true", "-prec-div=false", "-ccbin", CXX[0]),
-    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    *("-Xcompiler=-fPIC,-fvisibility=hidden", INCLUDE),
 ]
 LINK_FLAGS = [
     "-shared",
@@ -47,7 +48,7 @@ def cpu_extensions() -> list[Extension]:
     if not shutil.which(CXX[0]):
         print(f"scanfuse: no C++ compiler ({CXX[0]}), so no CPU kernels", file=sys.stderr)
         return []
-    sources = sorted(map(str, Path("csrc/cpu").glob("*.cpp")))
+    sources = sorted(map(str, Path("csrc/cpu").rglob("*.cpp")))
     return [
         Extension(
             f"scanfuse._cpu_{name}",
@@ -79,7 +80,7 @@ def cuda_extensions() -> list[Extension]:
     if not nvcc or not shutil.which(CXX[0]) or os.environ.get("SCANFUSE_CUDA") == "0":
         print("scanfuse: no nvcc, or SCANFUSE_CUDA=0, so no CUDA kernels", file=sys.stderr)
         return []
-    sources = [*sorted(map(str, Path("csrc/cuda").glob("*.cu"))), "csrc/cuda/bindings.cpp"]
+    sources = [*sorted(map(str, Path("csrc/cuda").rglob("*.cu"))), "csrc/cuda/bindings.cpp"]
     return [Extension("scanfuse._cuda", sources, language="cuda")]
 
 
@@ -110,7 +111,7 @@ class NinjaBuild(build_ext):
         if extension.language == "cuda":  # as the linker, nvcc finds its own static runtime
             nvcc = [str(find_nvcc()), *NVCC_FLAGS, *architecture_flags()]
             linker = [*nvcc, "-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
-        objects = [f"{extension.name}/{Path(source).name}.o" for source in extension.sources]
+        objects = [f"{extension.name}/{source}.o" for source in extension.sources]
         for source, target in zip(extension.sources, objects, strict=True):
             tool = shlex.join(nvcc if source.endswith(".cu") else compiler)
             writer.build(target, "compile", os.path.abspath(source), variables={"tool": tool})
@@ -118,9 +119,14 @@ class NinjaBuild(build_ext):
         writer.build(module, "link", objects, variables={"tool": shlex.join(linker)})
 
 
+TRITON = "scanfuse._triton"
 setup(
-    packages=[*find_packages("pysrc"), "scanfuse._triton"],
-    package_dir={"": "pysrc", "scanfuse._triton": "triton_kernels"},
+    packages=[
+        *find_packages("pysrc"),
+        TRITON,
+        *(f"{TRITON}.{name}" for name in find_packages("triton_kernels")),
+    ],
+    package_dir={"": "pysrc", TRITON: "triton_kernels"},
     ext_modules=cpu_extensions() + cuda_extensions(),
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from scanfuse.tools import bench
-from scanfuse.tools.bench.cases import standard_cases
+from scanfuse.measure import bench
+from scanfuse.measure.bench.cases import standard_cases
 
 TEST_SECONDS, BENCHMARK_SECONDS = 220, 220
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -22,7 +22,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cachepro
 
 def test_commands() -> list[list[str]]:
     count = max(1, min(12, (os.cpu_count() or 1) - 2))
-    tests = [*PYTEST, "tests/ops", "tests/test_golden.py", "--only=triton,cuda"]
+    tests = [*PYTEST, "tests/ops", "tests/models/test_golden.py", "--only=triton,cuda"]
     commands = [[*tests, f"--part={i}/{count}"] for i in range(count)]
     if sanitizer := shutil.which("compute-sanitizer"):
         smoke = [*PYTEST, "tests/ops/test_every_op.py", "-k", "matches_float64", "--only=cuda"]

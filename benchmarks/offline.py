@@ -54,7 +54,7 @@ def meta_tensors_on(backend: str) -> Iterator[None]:
     willing = dataclasses.replace(backends.BACKENDS[backend], device="meta", missing=None)
     with (
         mock.patch.dict(backends.BACKENDS, {backend: willing}),
-        mock.patch("scanfuse.ops.registry.LAUNCH_ON_META", True),
+        mock.patch("scanfuse.dispatch.registry.LAUNCH_ON_META", True),
         torch.device("meta"),
         backends.use_backend(backend),
     ):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 import scanfuse as sf
-from scanfuse.tools import calls
-from scanfuse.tools.calls import Call
+from scanfuse.measure import samples
+from scanfuse.measure.samples import Call
 
 TINY = (1, 4, 2, 2)
 
@@ -31,10 +31,10 @@ if __name__ == "__main__":
     x = torch.randn(TINY)
     weights, assignment = sf.cluster_aggregate(x, 1.0, 0.0)
     print(f"{'':18}  no grad recorded backward")
-    report("selective_scan_2d", calls.selective_scan_2d(TINY, 2, 1))
-    report("selective_scan", calls.selective_scan(TINY, 2, extras=("D", "delta_bias")))
+    report("selective_scan_2d", samples.selective_scan_2d(TINY, 2, 1))
+    report("selective_scan", samples.selective_scan(TINY, 2, extras=("D", "delta_bias")))
     report("cluster_aggregate", Call("", lambda x: sf.cluster_aggregate(x, 1.0, 0.0)[0], {"x": x}))
     report("cluster_diffuse", Call("", lambda w: sf.cluster_diffuse(w, assignment), {"w": weights}))
-    report("fourier_unit", calls.fourier_unit(TINY))
-    report("fft_conv_block", calls.fft_conv_block(TINY))
-    report("gated_ffn", calls.gated_ffn(TINY, 4))
+    report("fourier_unit", samples.fourier_unit(TINY))
+    report("fft_conv_block", samples.fft_conv_block(TINY))
+    report("gated_ffn", samples.gated_ffn(TINY, 4))

@@ -8,8 +8,8 @@ import statistics
 
 import torch
 
-from scanfuse.tools.bench import timing
-from scanfuse.tools.bench.cases import OURS, Case, standard_cases
+from scanfuse.measure.bench import timing
+from scanfuse.measure.bench.cases import OURS, Case, standard_cases
 
 CPU, ROUNDS = torch.device("cpu"), 15
 SMALL, LARGE = (540, 960), (1728, 3000)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from scanfuse.tools import processes
-from scanfuse.tools.bench import timing
-from scanfuse.tools.bench.cases import standard_cases
+from scanfuse.measure.bench import timing
+from scanfuse.measure.bench.cases import standard_cases
+from scanfuse.runtime import processes
 
 DEVICE = processes.pick_device()
 ENTRIES = [(case, name) for case in standard_cases(DEVICE) for name in case.contenders(DEVICE)]

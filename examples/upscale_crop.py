@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 import scanfuse as sf
-from scanfuse import images
+from scanfuse.data import images
 
 photo = images.read_image(Path(__file__).with_name("seeding_4k.jpg"))
 original = images.bicubic(photo.rgb(), (1080, 1920))[..., 300:580, 520:800]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from scanfuse import backends
-from scanfuse.tools.check import available_variants
+from scanfuse.measure.check import available_variants
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.tools import check
+from scanfuse.measure import check
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

@@ -42,7 +42,7 @@ def test_python_blocks(page, desk):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands(page, desk, monkeypatch):
-    monkeypatch.setattr("scanfuse.tools.bench.sweep.ROUNDS", 1)
+    monkeypatch.setattr("scanfuse.measure.bench.sweep.ROUNDS", 1)
     for line in "".join(_blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if "scanfuse" in words[:-1] and words[0] in ("scanfuse", "torchrun"):

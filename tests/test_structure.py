@@ -5,14 +5,15 @@ from tests.support import ROOT, run
 
 # Each may import its own level and those below.
 LEVELS = [
-    {"version", "files"},
-    {"backends", "reference"},
+    {"version", "torch_private"},
+    {"backends", "reference", "data"},
+    {"dispatch", "runtime"},
     {"ops"},
-    {"nn", "orders", "images", "metrics"},
+    {"nn", "orders"},
     {"models", "compat"},
     {"checkpoints"},
-    {"tools"},
-    {"training"},
+    {"inference"},
+    {"training", "measure"},
     {"cli", "__init__"},
     {"__main__"},
 ]
@@ -27,11 +28,15 @@ def _imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
+def _level_name(parts):
+    return "torch_private" if "torch_private" in parts else parts[0]
+
+
 def _edges():
     package = ROOT / "pysrc" / "scanfuse"
     for path in package.rglob("*.py"):
-        owner = path.relative_to(package).parts[0].removesuffix(".py")
-        yield from ((owner, name[1]) for name in _imports(path) if name[0] == "scanfuse")
+        owner = _level_name(path.relative_to(package).with_suffix("").parts)
+        yield from ((owner, _level_name(n[1:])) for n in _imports(path) if n[0] == "scanfuse")
 
 
 def test_imports_point_one_way():
@@ -39,11 +44,11 @@ def test_imports_point_one_way():
 
 
 def test_layers_and_models_know_no_back_end():
-    assert {a for a, b in _edges() if b == "backends"} <= {"backends", "ops", "tools", "__init__"}
+    assert not {a for a, b in _edges() if b == "backends"} & {"nn", "models", "compat"}
 
 
 def test_triton_kernels_import_nothing_of_the_package():
-    names = {name[0] for path in (ROOT / "triton_kernels").glob("*.py") for name in _imports(path)}
+    names = {name[0] for path in (ROOT / "triton_kernels").rglob("*.py") for name in _imports(path)}
     assert names <= {"collections", "functools", "typing", "torch", "triton"}
 
 

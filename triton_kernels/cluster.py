@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .maps import SIDES, project, read_pixels, write_pixels
-from .tiles import dot_side, launch, origin, product, read_matrix, read_vector, write
+from .core.maps import SIDES, project, read_pixels, write_pixels
+from .core.tiles import dot_side, launch, origin, product, read_matrix, read_vector, write
 
 PIXELS = tl.constexpr(64)
 NORM_FLOOR = tl.constexpr(1e-12)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .maps import SIDES, pixel_block, project, read_pixels, write_pixels
-from .tiles import (
+from .core.maps import SIDES, pixel_block, project, read_pixels, write_pixels
+from .core.tiles import (
     dot_side,
     launch,
     needs_exact_products,

@@ -2,7 +2,7 @@
 // side brings its own exponential. The polynomials are weighted minimax fits.
 #pragma once
 
-#include "view.h"
+#include "common/view.h"
 
 namespace scanfuse {
 

@@ -1,20 +1,35 @@
-// Turns Python arguments into views and argument structs, without any header of torch's.
+// Turns Python arguments into views and argument structs, without any header of torch's. It must be
+// included before the kernels are declared.
 #pragma once
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <tuple>
-#include <utility>
+#include <functional>
+#include <sstream>
+#include <type_traits>
+#include <vector>
 
-#include "scan.h"
-#include "view.h"
+#define SF_KERNEL(Result, name, ...) \
+  Result name(__VA_ARGS__);          \
+  static const Export export_##name { #name, &name }
 
-#define SF_KERNEL(name) module.def(#name, &name, py::call_guard<py::gil_scoped_release>())
+#include "common/view.h"
 
 namespace scanfuse {
 
 namespace py = pybind11;
+
+struct Export {
+  static inline std::vector<std::function<void(py::module_&)>> all;
+
+  template <class Function>
+  Export(const char* name, Function function) {
+    all.push_back([=](py::module_& module) {
+      module.def(name, function, py::call_guard<py::gil_scoped_release>());
+    });
+  }
+};
 
 struct TensorProtocol {
   py::str data_ptr{"data_ptr"}, dtype{"dtype"}, shape{"shape"}, stride{"stride"};
@@ -24,7 +39,8 @@ struct TensorProtocol {
 // Filled when the module is imported, and never freed, as it would outlive the interpreter.
 inline TensorProtocol* tensor_protocol = nullptr;
 
-inline void learn_tensor_protocol() {
+inline void export_kernels(py::module_& module) {
+  for (const auto& add_to : Export::all) add_to(module);
   tensor_protocol = new TensorProtocol;
   const py::module_ torch = py::module_::import("torch");
   int code = 0;
@@ -32,17 +48,14 @@ inline void learn_tensor_protocol() {
     tensor_protocol->types[torch.attr(name)] = code++;
 }
 
-// Loads a (named) tuple into the fields of an aggregate, in order.
-template <class Struct, class... Fields>
-struct StructCaster {
-  PYBIND11_TYPE_CASTER(Struct, py::detail::const_name("tuple"));
-
-  bool load(py::handle source, bool) {
-    value = std::apply([](auto... fields) { return Struct{fields...}; },
-                       source.cast<std::tuple<Fields...>>());
-    return true;
-  }
-};
+// "a, b" as Python strings, which are never freed either.
+inline std::vector<py::handle> interned_names(const char* list) {
+  std::vector<py::handle> names;
+  std::istringstream words(list);
+  for (std::string name; std::getline(words >> std::ws, name, ',');)
+    names.push_back(PyUnicode_InternFromString(name.c_str()));
+  return names;
+}
 
 }  // namespace scanfuse
 
@@ -70,15 +83,19 @@ struct type_caster<scanfuse::View> {
   }
 };
 
+// Fills a struct that has SF_FIELDS from the attributes of the same names.
+template <class Struct>
+struct type_caster<Struct, std::void_t<decltype(Struct::kFieldNames)>> {
+  PYBIND11_TYPE_CASTER(Struct, const_name("NamedTuple"));
+
+  bool load(handle source, bool) {
+    static const auto names = scanfuse::interned_names(Struct::kFieldNames);
+    auto name = names.begin();
+    value.visit_fields([&](auto&... fields) {
+      ((fields = source.attr(*name++).template cast<std::decay_t<decltype(fields)>>()), ...);
+    });
+    return true;
+  }
+};
+
 }  // namespace pybind11::detail
-
-// Lets a kernel take a struct, whose fields have these types, from a (named) tuple.
-#define SF_STRUCT(Name, ...)                            \
-  namespace scanfuse {                                  \
-  using Name##Caster = StructCaster<Name, __VA_ARGS__>; \
-  }                                                     \
-  template <>                                           \
-  struct pybind11::detail::type_caster<scanfuse::Name> : scanfuse::Name##Caster {}
-
-SF_STRUCT(ScanTensors, View, View, View, View, View, View, View, View, View, View, View, View);
-SF_STRUCT(Walk, View, i64);

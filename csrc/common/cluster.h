@@ -1,7 +1,7 @@
 // What the CPU's and the GPU's cluster kernels agree on.
 #pragma once
 
-#include "view.h"
+#include "common/view.h"
 
 namespace scanfuse {
 

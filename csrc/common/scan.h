@@ -2,19 +2,21 @@
 // of channels (CPU lanes). scanfuse.backends.signatures gives the shapes.
 #pragma once
 
-#include "view.h"
+#include "common/view.h"
 
 namespace scanfuse {
 
 // The differentiable inputs of a scan, or their gradients.
 struct ScanTensors {
   View u, delta, dt_weight, dt_bias, A, B, C, B_scale, C_scale, D, z, initial;
+  SF_FIELDS(u, delta, dt_weight, dt_bias, A, B, C, B_scale, C_scale, D, z, initial)
 };
 
 // The position that each direction visits at each step.
 struct Walk {
   View order;  // (batch, K, L), or None
   i64 width;   // without `order`: the map's width for the built-in four, or 0 for a sequence
+  SF_FIELDS(order, width)
 
   SF_INLINE i64 position(i64 b, i64 k, i64 step, i64 length) const {
     if (order)

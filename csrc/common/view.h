@@ -9,6 +9,19 @@
 #define SF_INLINE inline __attribute__((always_inline))
 #endif
 
+// Lists a struct's fields, so that Python can fill it from an object with the same names.
+#define SF_FIELDS(...)                                     \
+  static constexpr const char* kFieldNames = #__VA_ARGS__; \
+  template <class Visit>                                   \
+  void visit_fields(Visit visit) {                         \
+    visit(__VA_ARGS__);                                    \
+  }
+
+// Declares a function that Python calls. In a module's bindings, casters.h makes it export it too.
+#ifndef SF_KERNEL
+#define SF_KERNEL(Result, name, ...) Result name(__VA_ARGS__)
+#endif
+
 namespace scanfuse {
 
 using i64 = std::int64_t;

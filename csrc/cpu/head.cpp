@@ -3,10 +3,10 @@
 // Output pixels with the same four input cells form a patch. What a stage takes from those cells
 // is computed once per patch, in a table, and blended per pixel; what it takes from earlier stages
 // is a matrix product per block of pixels. Threads take runs of patches.
-#include "activations.h"
-#include "kernels.h"
-#include "norm.h"
-#include "sums.h"
+#include "cpu/core/activations.h"
+#include "cpu/kernels.h"
+#include "cpu/norm/norm.h"
+#include "cpu/core/sums.h"
 
 namespace scanfuse {
 namespace {

@@ -2,8 +2,8 @@
 // pixel's. A second pass, with pixels on the lanes, convolves the latter.
 #include <limits>
 
-#include "activations.h"
-#include "norm.h"
+#include "cpu/core/activations.h"
+#include "cpu/norm/norm.h"
 
 namespace scanfuse {
 namespace {

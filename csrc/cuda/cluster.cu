@@ -1,8 +1,8 @@
 // The three products of a map, the centroids and their scores: matching, gathering and spreading.
 // A block takes pixels of one region. Its scores are dense in shared memory, in hard mode too.
-#include "../common/cluster.h"
+#include "common/cluster.h"
 
-#include "product.cuh"
+#include "cuda/core/product.cuh"
 
 namespace scanfuse {
 namespace {

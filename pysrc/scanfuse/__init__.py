@@ -3,15 +3,15 @@
 from scanfuse import compat, models, nn, orders
 from scanfuse.backends import use_backend
 from scanfuse.checkpoints import load, save
-from scanfuse.ops.cluster import Assignment, cluster_aggregate, cluster_diffuse
-from scanfuse.ops.fft_conv import fft_conv_block
-from scanfuse.ops.fourier import fourier_unit
-from scanfuse.ops.scan import selective_scan
-from scanfuse.ops.scan_2d import selective_scan_2d
-from scanfuse.ops.window import gated_ffn
-from scanfuse.tools.enhance import restore, upscale
-from scanfuse.tools.evaluation import evaluate
-from scanfuse.tools.profiling import profile
+from scanfuse.inference.enhance import restore, upscale
+from scanfuse.inference.evaluation import evaluate
+from scanfuse.measure.profiling import profile
+from scanfuse.ops.cluster.functions import Assignment, cluster_aggregate, cluster_diffuse
+from scanfuse.ops.conv.depthwise import gated_ffn
+from scanfuse.ops.fourier.conv_block import fft_conv_block
+from scanfuse.ops.fourier.unit import fourier_unit
+from scanfuse.ops.scan.scan_1d import selective_scan
+from scanfuse.ops.scan.scan_2d import selective_scan_2d
 from scanfuse.training import train
 from scanfuse.version import __version__
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scanfuse.ops.checks import check_positive
+from scanfuse.dispatch.checks import check_positive
 
 __all__ = ["diagonal", "hilbert", "snake", "windowed"]
 

@@ -6,11 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import scanfuse as sf
 from tests.ops.recording import registered_calls
-from tests.support import assert_close, tiny_c2ssm, tiny_mambasr
+from tests.support import assert_close
 
 
 class LikeMambaIR(nn.Module):
@@ -143,27 +142,3 @@ def test_an_edited_module_is_left_alone(kind):
     assert (report.fused, list(report.left)) == (["plain"], ["edited"])
     assert ("did not run" if kind is NeedsMore else "differ") in str(report)
     assert not {"forward", "forward_core"} & set(vars(model["edited"]))
-
-
-class Enlarging(nn.Sequential):
-    def forward(self, x):
-        return self[0](x, scale=2)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "build", [tiny_c2ssm, lambda: Enlarging(tiny_mambasr())], ids=["c2ssm", "mambasr"]
-)
-def test_fvcore_counts_what_torch_counts(build):
-    from fvcore.nn import FlopCountAnalysis
-
-    model, x = build(), torch.rand(1, 3, 16, 24)
-    with FlopCounterMode(display=False) as counter:
-        model(x)
-    expected = {
-        str(op).removeprefix("scanfuse."): n // 2
-        for op, n in counter.get_flop_counts()["Global"].items()
-        if "scanfuse" in str(op)
-    }
-    found = FlopCountAnalysis(model, x).set_op_handle(**sf.compat.fvcore_handles()).by_operator()
-    assert len(expected) > 4 and {name: found[name] for name in expected} == expected

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 
 import scanfuse as sf
-from scanfuse.tools import calls
+from scanfuse.measure import samples
 from tests.support import assert_close
 
 
 def _tensors():
-    return calls.selective_scan(
+    return samples.selective_scan(
         (2, 6, 1, 9), groups=(2, 2), extras=("D", "z", "delta_bias")
     ).tensors
 

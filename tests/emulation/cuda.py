@@ -38,7 +38,7 @@ def build(sanitizer=None, sources=ROOT / "csrc"):
         f"-I{own}",
     ]
     flags += [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else []
-    files = sorted([*sources.glob("cuda/*"), *sources.glob("common/*"), *own.glob("*")])
+    files = sorted([*sources.glob("cuda/**/*.*"), *sources.glob("common/*"), *own.glob("*")])
     digest = hashlib.sha256(repr(flags).encode() + b"".join(f.read_bytes() for f in files))
     folder = ROOT / "build" / "emulation" / digest.hexdigest()[:16]
     module = folder / f"_cuda{sysconfig.get_config_var('EXT_SUFFIX')}"
@@ -49,7 +49,10 @@ def build(sanitizer=None, sources=ROOT / "csrc"):
             return module
         for path in (_toolkit_headers(), pybind11.get_include(), sysconfig.get_path("include")):
             flags += ["-isystem", path]
-        units = {f: folder / f"{f.name}.o" for f in files if f.suffix in (".cu", ".cpp")}
+        flags.append(f"-I{sources}")
+        units = {
+            f: folder / f"{f.parent.name}_{f.name}.o" for f in files if f.suffix in (".cu", ".cpp")
+        }
         commands = [["g++", *flags, "-x", "c++", "-c", f, "-o", o] for f, o in units.items()]
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(functools.partial(subprocess.run, check=True), commands))

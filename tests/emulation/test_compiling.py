@@ -10,8 +10,8 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks import instructions, offline
-from scanfuse.tools import calls
-from scanfuse.tools.bench.cases import standard_cases
+from scanfuse.measure import samples
+from scanfuse.measure.bench.cases import standard_cases
 from tests.emulation import cuda
 from tests.support import build_elsewhere, run
 
@@ -44,7 +44,7 @@ def _assert_fits(function, target):
 
 
 def every_triton_kernel(dtype=torch.float32):
-    for draw in calls.CALLS.values():
+    for draw in samples.CALLS.values():
         if (call := draw((2, 32, 48, 48))).family in offline.backends.BACKENDS["triton"].ops:
             _both_ways(call, dtype)
 
@@ -74,7 +74,7 @@ def test_triton_in_half_precision(dtype):
 def test_new_image_sizes_stop_compiling():
     def sizes(sides):
         return lambda: [
-            calls.channel_norm((1, 32, *size)).run() for size in itertools.product(sides, sides)
+            samples.channel_norm((1, 32, *size)).run() for size in itertools.product(sides, sides)
         ]
 
     few, many = (offline.compile_launches(sizes(range(20, end)), "sm_90") for end in (24, 40))

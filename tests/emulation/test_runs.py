@@ -16,8 +16,7 @@ SHARED = [
     "-p",
     "no:cacheprovider",
     "tests/ops",
-    "tests/test_golden.py",
-    "tests/test_properties.py",
+    "tests/models/test_golden.py",
 ]
 SMOKE = [
     "-k",
@@ -87,7 +86,7 @@ def test_cuda_under_a_sanitizer(sanitizer):
     ids=["a removed barrier", "an overrun"],
 )
 def test_the_sanitizers_catch(tmp_path, sanitizer, right, wrong, report):
-    source = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / "cuda" / "scan_backward.cu"
+    source = shutil.copytree(ROOT / "csrc", tmp_path / "csrc") / "cuda/scan/backward.cu"
     assert right in source.read_text()
     source.write_text(source.read_text().replace(right, wrong))
     result = run_emulated(*SMOKE, sanitizer=sanitizer, sources=tmp_path / "csrc", check=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.tools import memory
+from scanfuse.runtime import memory
 from tests.support import assert_close, tiny_c2ssm, tiny_mambasr
 
 

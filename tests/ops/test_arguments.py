@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.tools import calls, check
+from scanfuse.measure import check, samples
 from tests.ops.recording import registered_calls
 
 PUBLIC = ["selective_scan_2d", "selective_scan", "fourier_unit", "fft_conv_block", "gated_ffn"]
@@ -19,7 +19,7 @@ SPOILERS = {
 @pytest.mark.parametrize("spoiler", SPOILERS)
 @pytest.mark.parametrize("op", PUBLIC)
 def test_the_error_names_the_argument(op, spoiler, backend):
-    call, (error, spoil) = calls.CALLS[op](), SPOILERS[spoiler]
+    call, (error, spoil) = samples.CALLS[op](), SPOILERS[spoiler]
     for name, tensor in call.tensors.items():
         said = {"scale": "norm's weight", "shift": "norm's bias"}.get(name, name)
         with sf.use_backend(backend), pytest.raises(error, match=f"^{said} must .*, got "):
@@ -28,7 +28,7 @@ def test_the_error_names_the_argument(op, spoiler, backend):
 
 @pytest.mark.parametrize("op", PUBLIC)
 def test_tensors_on_two_devices(op):
-    call = calls.CALLS[op]()
+    call = samples.CALLS[op]()
     name = list(call.tensors)[1]
     with pytest.raises(ValueError, match=f"{name} must be on cpu, like the input, got meta"):
         call.run(call.tensors | {name: call.tensors[name].to("meta")})
@@ -62,12 +62,12 @@ def _spoiled(argument):
         yield from (0, -1, argument + 1)
 
 
-@pytest.mark.parametrize("op", calls.CALLS)
+@pytest.mark.parametrize("op", samples.CALLS)
 def test_registered_ops_check_for_themselves(op):
     """A change that leaves the call valid must run. Under AddressSanitizer this also shows that
     no kernel then reads past an argument."""
     refused = 0
-    for overload, arguments in registered_calls(lambda: check.results(calls.CALLS[op]())):
+    for overload, arguments in registered_calls(lambda: check.results(samples.CALLS[op]())):
         for i, argument in enumerate(arguments):
             for wrong in _spoiled(argument):
                 try:
@@ -82,7 +82,7 @@ def test_registered_ops_check_for_themselves(op):
     ("op", "name"), [("pointwise", "dy"), ("conv3x3", "dy"), ("norm_gate", "dout")]
 )
 def test_a_backward_op_needs_its_incoming_gradient(op, name):
-    overload, arguments = registered_calls(lambda: check.results(calls.CALLS[op]()))[-1]
+    overload, arguments = registered_calls(lambda: check.results(samples.CALLS[op]()))[-1]
     arguments[[a.name for a in overload._schema.arguments].index(name)] = None
     with pytest.raises(TypeError, match=f"{name} must be a tensor"):
         overload(*arguments)

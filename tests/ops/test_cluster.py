@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import scanfuse as sf
+from scanfuse.measure import samples
 from scanfuse.reference import cluster as reference
-from scanfuse.tools import calls
 from tests.support import assert_close, assert_matches
 
 ASSIGNMENTS = pytest.mark.parametrize("assignment", ["hard", "soft"])
@@ -26,7 +26,7 @@ ASSIGNMENTS = pytest.mark.parametrize("assignment", ["hard", "soft"])
 def test_settings(variant, assignment, shape, settings):
     settings = dict(settings, assignment=assignment)
     anchors = settings.pop("anchors", None)
-    call = calls.clusters(shape, **settings, anchors=anchors and torch.tensor(anchors))
+    call = samples.clusters(shape, **settings, anchors=anchors and torch.tensor(anchors))
     assert_matches(variant, call)
 
 
@@ -39,14 +39,16 @@ def test_one_result_alone_with_an_alpha_per_region(variant, assignment, used):
         return centroids if used == "centroids" else scores
 
     tensors = {"x": torch.randn(2, 4, 7, 9) + 0.5, "alpha": torch.tensor([2.0, -3.0, 1.0, 5.0])}
-    assert_matches(variant, calls.Call("cluster", run, tensors | {"key": torch.randn(6, 4, 1, 1)}))
+    assert_matches(
+        variant, samples.Call("cluster", run, tensors | {"key": torch.randn(6, 4, 1, 1)})
+    )
 
 
 @pytest.mark.parametrize("lean", [2e-3, -2e-3])
 def test_a_sum_of_cosines_near_zero_keeps_its_sign(variant, lean):
     """The second half of the pixels all but cancels the first."""
     half, positions = torch.randn(1, 3, 4, 5), torch.tensor([[0.0, 0.0], [0.3, 0.9]])
-    call = calls.clusters(
+    call = samples.clusters(
         (1, 3, 8, 5), 1, None, centroids=(1, 2), assignment="soft", anchors=positions
     )
     call.tensors |= {"x": torch.cat([half, lean - half], 2), "alpha": torch.tensor(0.05)}

@@ -1,4 +1,4 @@
-"""What must hold for each op in scanfuse.tools.calls.CALLS, on each back end."""
+"""What must hold for each op in scanfuse.measure.samples.CALLS, on each back end."""
 
 import contextlib
 import functools
@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from scanfuse import use_backend
-from scanfuse.ops import cluster
-from scanfuse.tools import check
-from scanfuse.tools.calls import CALLS
+from scanfuse.measure import check
+from scanfuse.measure.samples import CALLS
+from scanfuse.ops.cluster import functions as cluster
 from tests.support import assert_matches, changed, is_emulated, needs, poisoned_memory
 
 pytestmark = pytest.mark.parametrize("op", CALLS)

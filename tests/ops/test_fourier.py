@@ -3,43 +3,43 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.tools import calls
+from scanfuse.measure import samples
 from tests.support import assert_close, assert_matches, changed
 
 
 @pytest.mark.parametrize("size", [(2, 2), (4, 6), (7, 11), (13, 8), (15, 14), (1, 1511)], ids=str)
 def test_even_odd_and_prime_sizes(variant, size):
-    assert_matches(variant, calls.fourier_unit((1, 3, *size), bias=False))
+    assert_matches(variant, samples.fourier_unit((1, 3, *size), bias=False))
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("size", [(48, 48), (339, 34), (256, 250), (49, 121), (163, 326)], ids=str)
 def test_larger_transforms(variant, size):
-    assert_matches(variant, calls.fourier_unit((1, 3, *size)), gradients=3e-3)
+    assert_matches(variant, samples.fourier_unit((1, 3, *size)), gradients=3e-3)
 
 
 @pytest.mark.large
 @pytest.mark.kernels_only
 def test_a_side_with_two_large_prime_factors(variant):
-    call = calls.fourier_unit((1, 1, 1, 163 * 167))
+    call = samples.fourier_unit((1, 1, 1, 163 * 167))
     assert_matches(variant, call, gradients=3e-3)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("batch", [2, 3, 37])
 def test_many_small_items(variant, batch):
-    assert_matches(variant, calls.fourier_unit((batch, 9, 21, 10), 5), gradients=3e-3)
+    assert_matches(variant, samples.fourier_unit((batch, 9, 21, 10), 5), gradients=3e-3)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 40), (37, 2)])
 def test_other_output_widths(variant, inputs, outputs):
-    assert_matches(variant, calls.fourier_unit((2, inputs, 4, 5), outputs))
+    assert_matches(variant, samples.fourier_unit((2, inputs, 4, 5), outputs))
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("size", [(48, 48), (17, 23)], ids=str)
 def test_float16_at_any_size(variant, size):
-    call = changed(calls.fourier_unit((1, 4, *size)), torch.Tensor.half)
+    call = changed(samples.fourier_unit((1, 4, *size)), torch.Tensor.half)
     assert_matches(variant, call, outputs=5e-4, gradients=2e-3)
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from scanfuse.tools import check
-from scanfuse.tools.calls import CALLS
+from scanfuse.measure import check
+from scanfuse.measure.samples import CALLS
 from tests.support import assert_close, changed, needs
 
 pytestmark = [

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.tools import calls, check
+from scanfuse.measure import check, samples
 from tests.support import assert_close, assert_matches, changed
 
 SHORT = (2, 6, 1, 19)
 
 
 def test_against_the_recurrence_written_out(variant):
-    call = calls.selective_scan(SHORT, states=3)
+    call = samples.selective_scan(SHORT, states=3)
     u, delta, A, B, C, D, z, bias, h = (t.double() for t in call.tensors.values())
     steps, outputs = torch.log1p(torch.exp(delta + bias[:, None])), []
     for t in range(u.shape[2]):
@@ -25,40 +25,40 @@ def test_against_the_recurrence_written_out(variant):
 
 @pytest.mark.parametrize("groups", [(3, 3), (2, 3), (None, 1), (2, None), (None, None)], ids=str)
 def test_grouped_and_constant_matrices(variant, groups):
-    assert_matches(variant, calls.selective_scan(SHORT, groups=groups))
+    assert_matches(variant, samples.selective_scan(SHORT, groups=groups))
 
 
 @pytest.mark.parametrize("extras", [(), ("D",), ("z",), ("delta_bias", "initial_state")], ids=str)
 def test_optional_arguments(variant, extras):
-    call = calls.selective_scan(SHORT, extras=extras, softplus=False)
+    call = samples.selective_scan(SHORT, extras=extras, softplus=False)
     call.tensors["B"] = call.tensors["B"][:, 0]
     assert_matches(variant, call)
 
 
 @pytest.mark.parametrize("length", [16, 17, 64, 65, 129, 200])
 def test_lengths_around_a_chunk_and_a_span(variant, length):
-    assert_matches(variant, calls.selective_scan((1, 3, 1, length), states=2))
+    assert_matches(variant, samples.selective_scan((1, 3, 1, length), states=2))
 
 
 @pytest.mark.parametrize(
     ("channels", "states", "rank"), [(1, 1, 1), (35, 16, 2), (5, 37, 19), (70, 1, 48)]
 )
 def test_any_sizes_in_2d(variant, channels, states, rank):
-    assert_matches(variant, calls.selective_scan_2d((1, channels, 3, 6), states, rank))
+    assert_matches(variant, samples.selective_scan_2d((1, channels, 3, 6), states, rank))
 
 
 def test_2d_over_several_spans(variant):
-    assert_matches(variant, calls.selective_scan_2d((1, 3, 10, 13), 2, 1))
+    assert_matches(variant, samples.selective_scan_2d((1, 3, 10, 13), 2, 1))
 
 
 @pytest.mark.large
 @pytest.mark.kernels_only
 def test_threads_share_one_long_sequence(variant):
-    assert_matches(variant, calls.selective_scan_2d((1, 70, 50, 47), 6, 3))
+    assert_matches(variant, samples.selective_scan_2d((1, 70, 50, 47), 6, 3))
 
 
 def test_no_steps(variant):
-    call = changed(calls.selective_scan((2, 3, 1, 0)), lambda t: t.to(variant.device))
+    call = changed(samples.selective_scan((2, 3, 1, 0)), lambda t: t.to(variant.device))
     y, last = call.run()
     assert y.shape == (2, 3, 0)
     assert last.equal(call.tensors["initial_state"])
@@ -67,11 +67,11 @@ def test_no_steps(variant):
 @pytest.mark.parametrize("leading", [(1,), (3,), (2, 2)], ids=str)
 def test_orders(variant, leading):
     orders = torch.rand(*leading, 21).argsort(-1)
-    assert_matches(variant, calls.selective_scan_2d((2, 5, 3, 7), orders=orders))
+    assert_matches(variant, samples.selective_scan_2d((2, 5, 3, 7), orders=orders))
 
 
 def test_the_built_in_directions(variant):
-    call = changed(calls.selective_scan_2d((1, 4, 2, 3)), lambda t: t.to(variant.device))
+    call = changed(samples.selective_scan_2d((1, 4, 2, 3)), lambda t: t.to(variant.device))
     forwards = torch.tensor([[0, 1, 2, 3, 4, 5], [0, 3, 1, 4, 2, 5]], dtype=torch.int32)
     orders = torch.cat([forwards, forwards.flip(1)]).to(variant.device)
     assert_close(sf.selective_scan_2d(**call.tensors, orders=orders), call.run()[0])
@@ -79,7 +79,7 @@ def test_the_built_in_directions(variant):
 
 @pytest.mark.parametrize("order", [[0, 1, 2, 2], [0, 1, 2, 4], [-1, 0, 1, 2], [0, 1, 2, 2**40]])
 def test_orders_must_be_permutations(variant, order):
-    call = calls.selective_scan_2d((1, 4, 2, 2), orders=torch.tensor([order]))
+    call = samples.selective_scan_2d((1, 4, 2, 2), orders=torch.tensor([order]))
     with pytest.raises(ValueError, match=r"orders must hold permutations of 0 to 3, .* lacks 3"):
         call.run({name: t.to(variant.device) for name, t in call.tensors.items()})
 
@@ -102,7 +102,7 @@ def test_a_million_slow_steps(variant):
 
 
 def test_very_fast_decay(variant):
-    call = calls.selective_scan(SHORT)
+    call = samples.selective_scan(SHORT)
     call.tensors["A"] *= 1e4
     call.tensors["delta"] += 4
     assert_matches(variant, call)
@@ -110,7 +110,7 @@ def test_very_fast_decay(variant):
 
 @pytest.mark.parametrize("raw", [-30.0, 90.0])
 def test_softplus_far_from_zero(variant, raw):
-    call = calls.selective_scan(SHORT, extras=())
+    call = samples.selective_scan(SHORT, extras=())
     call.tensors["delta"] += raw
     assert_matches(variant, call)
 
@@ -121,7 +121,7 @@ def test_softplus_far_from_zero(variant, raw):
     "shape", [(65_537, 1, 1, 2), (1, 65_537, 1, 2), (1, 1, 1, 64 * 65_537)], ids=str
 )
 def test_more_than_65535_of_anything(variant, shape):
-    call = calls.selective_scan(shape, states=1, extras=("D",))
+    call = samples.selective_scan(shape, states=1, extras=("D",))
     if shape[3] == 2:
         assert_matches(variant, call)
         return
@@ -133,7 +133,7 @@ def test_more_than_65535_of_anything(variant, shape):
 
 
 def test_autocast_keeps_float32(variant):
-    call = changed(calls.selective_scan_2d((1, 4, 2, 3)), lambda t: t.to(variant.device))
+    call = changed(samples.selective_scan_2d((1, 4, 2, 3)), lambda t: t.to(variant.device))
     call.tensors["x"] = call.tensors["x"].half()
     with torch.autocast(variant.device, torch.float16):
         y = call.run()[0]
@@ -142,11 +142,11 @@ def test_autocast_keeps_float32(variant):
 
 
 def test_complex_rates_are_refused():
-    tensors = calls.selective_scan(SHORT).tensors
+    tensors = samples.selective_scan(SHORT).tensors
     with pytest.raises(TypeError, match="A must be real"):
         sf.selective_scan(**tensors | {"A": tensors["A"].cfloat()})
 
 
 def test_subnormals_are_back_after_a_call():
-    calls.selective_scan_2d().run()
+    samples.selective_scan_2d().run()
     assert torch.tensor(1e-30) * 1e-10 > 0

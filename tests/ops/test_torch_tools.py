@@ -8,9 +8,9 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import scanfuse as sf
-from scanfuse.ops.registry import MULTIPLY_ADDS
-from scanfuse.tools import calls, check
-from scanfuse.tools.calls import CALLS, Call
+from scanfuse.dispatch.registry import MULTIPLY_ADDS
+from scanfuse.measure import check, samples
+from scanfuse.measure.samples import CALLS, Call
 from tests.ops.recording import registered_calls
 from tests.support import assert_close, changed, needs
 
@@ -97,13 +97,13 @@ def _flops(function):
 
 def test_flops_follow_the_stated_convention():
     pixels = 2 * 3 * 5
-    assert _flops(calls.selective_scan(TINY, states=7).run) == 2 * pixels * 4 * 7 * 3
+    assert _flops(samples.selective_scan(TINY, states=7).run) == 2 * pixels * 4 * 7 * 3
     projections = 4 * (2 + 2 * 7) * 4 + 4 * 4 * 2
-    assert _flops(calls.selective_scan_2d(TINY, 7, 2).run) == 2 * pixels * (
+    assert _flops(samples.selective_scan_2d(TINY, 7, 2).run) == 2 * pixels * (
         projections + 4 * 4 * 7 * 3
     )
-    assert _flops(calls.fourier_unit((1, 4, 4, 4)).run) == 2 * (4 * 3 * 8 * 8 + 1.25 * 16 * 4 * 8)
-    assert _flops(calls.gated_ffn(TINY, hidden=6).run) == 2 * pixels * (4 * 12 + 9 * 12 + 6 * 4)
+    assert _flops(samples.fourier_unit((1, 4, 4, 4)).run) == 2 * (4 * 3 * 8 * 8 + 1.25 * 16 * 4 * 8)
+    assert _flops(samples.gated_ffn(TINY, hidden=6).run) == 2 * pixels * (4 * 12 + 9 * 12 + 6 * 4)
 
 
 def test_c2ssm_has_the_papers_multiply_adds():
@@ -124,7 +124,7 @@ def test_a_captured_graph_has_the_same_gradients(op):
 
 
 def test_a_lazily_negated_input():
-    call = calls.fourier_unit(TINY)
+    call = samples.fourier_unit(TINY)
     x = call.tensors["x"]
     assert_close(call.run(call.tensors | {"x": torch.complex(x, -x).conj().imag})[0], call.run()[0])
 
@@ -143,7 +143,7 @@ class _Scanned(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         torch.manual_seed(index)
-        return calls.selective_scan_2d((2, 32, 30, 30)).run()[0]
+        return samples.selective_scan_2d((2, 32, 30, 30)).run()[0]
 
 
 def test_in_forked_loader_workers():

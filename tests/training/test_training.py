@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.tools.pairs import find_pairs
+from scanfuse.data.pairs import find_pairs
 from scanfuse.training.recipes import Recipe, recipe_for
 from scanfuse.training.samples import Samples
 from tests.pictures import pairs, save, scene

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from scanfuse.backends import cpu
-from scanfuse.backends.gpu import GpuKernels
+from scanfuse.backends.gpu.kernels import GpuKernels
 from scanfuse.backends.signatures import Kernels
 
 REFERENCE = "reference"

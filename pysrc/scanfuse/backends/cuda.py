@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scanfuse.backends.gpu_scan import Jobs
+from scanfuse.backends.gpu.scan import Jobs
 
 _native = importlib.import_module("scanfuse._cuda")
 SCAN_STEPS = _native.SCAN_STEPS

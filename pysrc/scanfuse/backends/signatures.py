@@ -76,7 +76,7 @@ class GateWeights(NamedTuple):
     out_bias: Tensor | None
 
 
-class WindowWeights(NamedTuple):
+class DepthwiseWeights(NamedTuple):
     """1×1 and depthwise 3×3; then SiLU, or with out_weight `GELU(first half) · second` and 1×1."""
 
     in_weight: Tensor  # (wide, C)
@@ -215,12 +215,18 @@ class Kernels(Protocol):
         /,
     ) -> None: ...
 
-    def window_forward(
-        self, out: Tensor, x: Tensor, norm: Norm, weights: WindowWeights, residual: bool, /
+    def depthwise_forward(
+        self, out: Tensor, x: Tensor, norm: Norm, weights: DepthwiseWeights, residual: bool, /
     ) -> None: ...
 
-    def window_backward(
-        self, dx: Tensor, grads: WindowWeights, x: Tensor, weights: WindowWeights, dy: Tensor, /
+    def depthwise_backward(
+        self,
+        dx: Tensor,
+        grads: DepthwiseWeights,
+        x: Tensor,
+        weights: DepthwiseWeights,
+        dy: Tensor,
+        /,
     ) -> None:
         """Without the norm and the residual."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from scanfuse.checkpoints.shapes import infer_configuration
-from scanfuse.files import PathLike, atomically
+from scanfuse.data.files import PathLike, atomically
 from scanfuse.models import MODELS, Model, name_of
 
 FORMAT_VERSION = 1

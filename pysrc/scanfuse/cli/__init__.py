@@ -6,8 +6,8 @@ import typer
 
 from scanfuse.cli import measures, pictures
 from scanfuse.cli.interrupt import interruptible
-from scanfuse.tools import processes
-from scanfuse.tools.enhance import FILE_ERRORS
+from scanfuse.inference.enhance import FILE_ERRORS
+from scanfuse.runtime import processes
 
 app = typer.Typer(
     help="Fused ops for vision state-space models, and two models built from them.",

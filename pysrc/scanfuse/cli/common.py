@@ -14,7 +14,7 @@ import rich.console
 import rich.table
 import typer
 
-from scanfuse.tools import processes
+from scanfuse.runtime import processes
 
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... [default: a GPU if any]")]

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from scanfuse import files
+from scanfuse.data import files
 
 GRACE_SECONDS = 1.0
 

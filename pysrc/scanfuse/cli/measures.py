@@ -8,11 +8,12 @@ from typer import Argument, Option
 
 from scanfuse.cli import common
 from scanfuse.cli.common import Device, Json, ModelName, Plot, Scale, Settings, Size, say
-from scanfuse.tools import bench as benchmarks
-from scanfuse.tools import check as checks
-from scanfuse.tools import info as installation
-from scanfuse.tools import memory, plots, profiling
-from scanfuse.tools.processes import pick_device
+from scanfuse.measure import bench as benchmarks
+from scanfuse.measure import check as checks
+from scanfuse.measure import info as installation
+from scanfuse.measure import profiling
+from scanfuse.runtime import memory, plots
+from scanfuse.runtime.processes import pick_device
 
 
 def info(as_json: Json = False) -> None:

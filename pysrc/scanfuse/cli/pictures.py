@@ -9,7 +9,7 @@ from typer import Argument, Option
 from scanfuse import checkpoints, training
 from scanfuse.cli import common
 from scanfuse.cli.common import Device, Json, ModelName, Scale, Settings, Size, say
-from scanfuse.tools import enhance, evaluation
+from scanfuse.inference import enhance, evaluation
 
 Source = Annotated[Path, Argument(metavar="SRC", help="An image, or a folder of them.")]
 Destination = Annotated[str, Option("--output", "-o", metavar="DEST", help="A file or a folder.")]

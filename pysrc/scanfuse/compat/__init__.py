@@ -1,7 +1,6 @@
 """Runs models that were written for mamba_ssm or VMamba's kernels on scanfuse."""
 
-from scanfuse.compat.flops import fvcore_handles
 from scanfuse.compat.fusion import Fusion, fuse
 from scanfuse.compat.modules import install
 
-__all__ = ["Fusion", "fuse", "fvcore_handles", "install"]
+__all__ = ["Fusion", "fuse", "install"]

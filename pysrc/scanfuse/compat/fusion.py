@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from scanfuse.compat import rewrites
-from scanfuse.nn.shell import ScanShell
+from scanfuse.nn.scan_layer import ScanLayer
 
 TOLERANCE = 5e-4
 # Batch, height, width and whether in training mode. Windows of up to 16 differ from rows here.
@@ -110,7 +110,7 @@ def fuse(model: nn.Module) -> Fusion:
     report = Fusion()
     gpus = {p.device for p in model.parameters() if p.is_cuda}
     for name, layer in list(model.named_modules()):
-        if not hasattr(layer, "A_logs") or isinstance(layer, ScanShell):
+        if not hasattr(layer, "A_logs") or isinstance(layer, ScanLayer):
             continue
         with (
             torch.random.fork_rng(gpus),

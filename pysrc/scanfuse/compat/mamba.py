@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scanfuse.compat.scans import selective_scan_fn
-from scanfuse.nn import shell
-from scanfuse.ops.checks import check
+from scanfuse.dispatch.checks import check
+from scanfuse.nn import scan_layer
 
 
 class Mamba(nn.Module):
@@ -42,8 +42,10 @@ class Mamba(nn.Module):
         self.expand = expand
         self.layer_idx = layer_idx
         self.use_fast_path = use_fast_path
-        self.A_log = shell.exempt_from_decay(shell.initial_log_rates(inner, d_state, device))
-        self.D = shell.exempt_from_decay(torch.ones(inner, device=device))
+        self.A_log = scan_layer.exempt_from_decay(
+            scan_layer.initial_log_rates(inner, d_state, device)
+        )
+        self.D = scan_layer.exempt_from_decay(torch.ones(inner, device=device))
         self.in_proj = nn.Linear(d_model, 2 * inner, bias, **factory)
         self.conv1d = nn.Conv1d(
             inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **factory
@@ -53,10 +55,10 @@ class Mamba(nn.Module):
         self.dt_proj = nn.Linear(rank, inner, **factory)
         with torch.no_grad():
             self.dt_proj.weight.copy_(
-                shell.initial_step_weight((inner, rank), dt_init, dt_scale, device=device)
+                scan_layer.initial_step_weight((inner, rank), dt_init, dt_scale, device=device)
             )
             self.dt_proj.bias.copy_(
-                shell.initial_step_bias((inner,), dt_min, dt_max, dt_init_floor, device)
+                scan_layer.initial_step_bias((inner,), dt_min, dt_max, dt_init_floor, device)
             )
         vars(self.dt_proj.bias)["_no_reinit"] = True  # which Mamba's training scripts look for
         self.out_proj = nn.Linear(inner, d_model, bias, **factory)
@@ -73,6 +75,6 @@ class Mamba(nn.Module):
         x = F.conv2d(x[:, :, None], taps, self.conv1d.bias, padding=padding, groups=self.d_inner)
         u = self.act(x[:, :, 0, : z.shape[2]].mT)
         r, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], 2)
-        delta, A = F.linear(r, self.dt_proj.weight), shell.rates(self.A_log)
+        delta, A = F.linear(r, self.dt_proj.weight), scan_layer.rates(self.A_log)
         y = selective_scan_fn(u.mT, delta.mT, A, B.mT, C.mT, self.D, z, self.dt_proj.bias, True)
         return self.out_proj(y.mT)

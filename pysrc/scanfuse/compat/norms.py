@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scanfuse.ops.precision import compute_dtype
+from scanfuse.dispatch.precision import compute_dtype
 
 Maybe = Tensor | None
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from scanfuse.nn import shell, ss2d
-from scanfuse.ops.scan_2d import selective_scan_2d
+from scanfuse.nn import scan_layer, ss2d
+from scanfuse.ops.scan.scan_2d import selective_scan_2d
 
 # Arguments of those classes' forward methods that do not change what is computed.
 _HARMLESS = {"seq", "force_fp32"}
@@ -21,14 +21,16 @@ def _scan(layer: Any, x: Tensor) -> Tensor:
     weights = x_proj.reshape(4, -1, channels), dt_proj.reshape(4, channels, -1)
     bias = layer.dt_projs_bias.reshape(4, channels)
     return selective_scan_2d(
-        ss2d.with_range(x), *weights, bias, shell.rates(layer.A_logs), layer.Ds
+        ss2d.with_range(x), *weights, bias, scan_layer.rates(layer.A_logs), layer.Ds
     )
 
 
 def whole_layer(layer: Any, x: Tensor, **_: Any) -> Tensor:
     """MambaIR's forward, and that of the first VMamba."""
     x = x.permute(0, 3, 1, 2)
-    y = shell.close_layer(layer, _scan(layer, shell.open_layer(layer, x)), x).permute(0, 2, 3, 1)
+    y = scan_layer.close_layer(layer, _scan(layer, scan_layer.open_layer(layer, x)), x).permute(
+        0, 2, 3, 1
+    )
     return y if getattr(layer, "dropout", None) is None else layer.dropout(y)
 
 

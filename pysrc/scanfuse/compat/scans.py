@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.ops.registry import given, spread
-from scanfuse.ops.scan import scan_as
+from scanfuse.dispatch.registry import given, spread
+from scanfuse.ops.scan.scan_1d import scan_as
 
 Maybe = Tensor | None
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from scanfuse.dispatch.checks import check_choice, check_map, check_positive
+from scanfuse.dispatch.recycling import recycling
 from scanfuse.nn import SS2D, ClusterScan, GatedFFN
 from scanfuse.nn.modulator import add_modulator, run_modulator
 from scanfuse.nn.parts import affine, group
-from scanfuse.ops import resample
-from scanfuse.ops.checks import check_choice, check_map, check_positive
-from scanfuse.ops.norm import channel_norm
-from scanfuse.ops.pointwise import pointwise
-from scanfuse.ops.recycling import recycling
-from scanfuse.ops.sides import with_sides
+from scanfuse.ops.conv import resample
+from scanfuse.ops.conv.padding import crop_or_pad
+from scanfuse.ops.conv.pointwise import pointwise
+from scanfuse.ops.norm.channel import channel_norm
 from scanfuse.reference.norm import RMS_EPS
 
 MULTIPLE = 8
@@ -175,7 +175,7 @@ class C2SSM(nn.Module):
 
     def _restore(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
-        x = with_sides(image, height + -height % MULTIPLE, width + -width % MULTIPLE)
+        x = crop_or_pad(image, height + -height % MULTIPLE, width + -width % MULTIPLE)
         x = resample.conv_then_down(x, affine(self.input_proj), affine(self.down.body[1]))
         skips = []
         for encoder, down in (
@@ -195,4 +195,4 @@ class C2SSM(nn.Module):
                 x = block(x)
             x = up(x)
         x = resample.up_then_conv(x, affine(self.up.body[0]), affine(self.output_proj))
-        return image + with_sides(x, height, width)
+        return image + crop_or_pad(x, height, width)

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from scanfuse.nn.parts import Conv3x3, group
-from scanfuse.ops.conv3x3 import conv3x3
-from scanfuse.ops.pointwise import pointwise
+from scanfuse.ops.conv.conv3x3 import conv3x3
+from scanfuse.ops.conv.pointwise import pointwise
 
 
 class ResidualBlock(nn.Module):

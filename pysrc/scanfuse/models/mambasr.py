@@ -7,10 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scanfuse.models.encoders import ENCODERS
-from scanfuse.nn import SS2D, FFTConv
-from scanfuse.nn.parts import Conv3x3, affine, group
-from scanfuse.ops.checks import (
+from scanfuse.dispatch.checks import (
     check,
     check_choice,
     check_map,
@@ -18,9 +15,12 @@ from scanfuse.ops.checks import (
     check_positive,
     has_values,
 )
-from scanfuse.ops.head import MEMORY_BUDGET, head, head_at
-from scanfuse.ops.norm import channel_norm
-from scanfuse.ops.recycling import recycling
+from scanfuse.dispatch.recycling import recycling
+from scanfuse.models.encoders import ENCODERS
+from scanfuse.nn import SS2D, FFTConv
+from scanfuse.nn.parts import Conv3x3, affine, group
+from scanfuse.ops.head.folding import MEMORY_BUDGET, head, head_at
+from scanfuse.ops.norm.channel import channel_norm
 from scanfuse.reference.head import Attention, Head
 
 # In the published checkpoints, but never used by the published code.

@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from scanfuse.dispatch.checks import check_choice, check_map, check_pair, check_positive
+from scanfuse.dispatch.precision import in_full_precision, like
+from scanfuse.dispatch.recycling import recycling
 from scanfuse.nn.parts import affine
-from scanfuse.nn.shell import ScanShell, close_layer, open_layer, rates
-from scanfuse.ops import regions
-from scanfuse.ops.checks import check_choice, check_map, check_pair, check_positive
-from scanfuse.ops.cluster import ASSIGNMENTS, cluster_aggregate, diffuse_and_project
-from scanfuse.ops.precision import in_full_precision, like
-from scanfuse.ops.recycling import recycling
-from scanfuse.ops.scan import selective_scan
+from scanfuse.nn.scan_layer import ScanLayer, close_layer, open_layer, rates
+from scanfuse.ops.cluster import regions
+from scanfuse.ops.cluster.functions import ASSIGNMENTS, cluster_aggregate, diffuse_and_project
+from scanfuse.ops.scan.scan_1d import selective_scan
 
 ANCHORS = ("pooled", "sampled")
 
 
-class ClusterScan(ScanShell):
+class ClusterScan(ScanLayer):
     """Maps (batch, dim, H, W) to the same, scanning a few centroids instead of the pixels.
 
     Args:

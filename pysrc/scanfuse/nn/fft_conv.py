@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from scanfuse.dispatch.checks import check_map, check_positive
 from scanfuse.nn.parts import affine, group
-from scanfuse.ops.checks import check_map, check_positive
-from scanfuse.ops.fft_conv import WEIGHT_NAMES, fft_conv_block
-from scanfuse.ops.fourier import fourier_unit
+from scanfuse.ops.fourier.conv_block import WEIGHT_NAMES, fft_conv_block
+from scanfuse.ops.fourier.unit import fourier_unit
 
 
 class FourierUnit(nn.Module):

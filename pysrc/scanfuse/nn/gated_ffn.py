@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from scanfuse.ops.checks import check_map, check_positive
-from scanfuse.ops.window import gated_ffn
+from scanfuse.dispatch.checks import check_map, check_positive
+from scanfuse.ops.conv.depthwise import gated_ffn
 
 
 class GatedFFN(nn.Module):

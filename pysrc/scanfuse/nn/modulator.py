@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from scanfuse.dispatch.checks import check_map, check_positive
 from scanfuse.nn.parts import affine, group
-from scanfuse.ops.checks import check_map, check_positive
 from scanfuse.ops.modulator import modulate
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from scanfuse.ops.conv3x3 import conv3x3
+from scanfuse.ops.conv.conv3x3 import conv3x3
 
 
 def group(**children: nn.Module) -> Any:

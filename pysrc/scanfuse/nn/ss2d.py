@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.nn.shell import ScanShell, close_layer, open_layer, rates
-from scanfuse.ops.checks import check
-from scanfuse.ops.scan_2d import selective_scan_2d
+from scanfuse.dispatch.checks import check
+from scanfuse.nn.scan_layer import ScanLayer, close_layer, open_layer, rates
+from scanfuse.ops.scan.scan_2d import selective_scan_2d
 
 
 def with_range(x: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def with_range(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.float16 else x
 
 
-class SS2D(ScanShell):
+class SS2D(ScanLayer):
     """Maps (batch, H, W, d_model) to the same. It takes MambaIR's arguments and checkpoints, and
     like that class it ignores other keywords."""
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import Gates, ModulatorWeights, Term
-from scanfuse.ops.checks import check, check_beside, check_map, check_matrix
-from scanfuse.ops.layout import matrix, new_map, pixel_count, pixels
-from scanfuse.ops.precision import in_full_precision
-from scanfuse.ops.registry import gradients_like, register, register_gradient
+from scanfuse.dispatch.checks import check, check_beside, check_map, check_matrix
+from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
+from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.registry import gradients_like, register, register_gradient
 from scanfuse.reference import modulator as reference
 
 Affine = tuple[Tensor, Tensor]

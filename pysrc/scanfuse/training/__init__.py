@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from scanfuse.files import PathLike
+from scanfuse.data.files import PathLike
+from scanfuse.data.pairs import find_pairs
+from scanfuse.dispatch.checks import check_positive
+from scanfuse.inference import evaluation, footprint
+from scanfuse.inference.running import Weights, model_for
 from scanfuse.models import MambaSR, Model, name_of
-from scanfuse.ops.checks import check_positive
-from scanfuse.tools import evaluation, memory, processes
-from scanfuse.tools.pairs import find_pairs
-from scanfuse.tools.processes import Device
-from scanfuse.tools.running import Weights, model_for
+from scanfuse.runtime import memory, processes
+from scanfuse.runtime.processes import Device
 from scanfuse.training.recipes import Recipe, recipe_for
 from scanfuse.training.run_folder import RunFolder
 from scanfuse.training.samples import Samples
@@ -58,7 +59,7 @@ def train(
         network = model_for(model, config, weights, device)
         crop, enlarging = (settings.crop, settings.crop), isinstance(network, MambaSR)
         queries = (1, settings.queries) if enlarging and settings.queries else crop
-        needed = memory.estimate(network, crop, queries, training=True, batch=settings.batch)
+        needed = footprint.estimate(network, crop, queries, training=True, batch=settings.batch)
         memory.require(needed, device, f"a batch of {settings.batch} (see --batch, --accumulate)")
         pairs = find_pairs(data, inputs)
         held_out = find_pairs(validation) if validation else []

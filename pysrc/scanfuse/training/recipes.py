@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scanfuse.ops.checks import check_choice, check_positive
+from scanfuse.dispatch.checks import check_choice, check_positive
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from scanfuse import checkpoints
-from scanfuse.files import PathLike, atomically
+from scanfuse.data.files import PathLike, atomically
 from scanfuse.models import Model
-from scanfuse.tools import plots
+from scanfuse.runtime import plots
 
 STATE_VERSION = 1
 Log = list[dict[str, float]]

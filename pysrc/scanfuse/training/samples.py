@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scanfuse import images
-from scanfuse.tools import memory, processes
-from scanfuse.tools.pairs import Pair, refuse
-from scanfuse.tools.progress import track
+from scanfuse.data import images
+from scanfuse.data.pairs import Pair, refuse
+from scanfuse.runtime import memory, processes
+from scanfuse.runtime.progress import track
 from scanfuse.training.recipes import Recipe
 
 Sample = dict[str, Tensor]  # the model's arguments, and "target"
@@ -95,7 +95,7 @@ class Samples(torch.utils.data.Dataset[Sample]):
         epoch, place = divmod(index, len(self.pairs))
         order = np.random.default_rng([self.recipe.seed, 0, epoch]).permutation(len(self.pairs))
         draw = np.random.default_rng([self.recipe.seed, 1, index])
-        crops = self._crops(self.pairs[order[place]], draw)
+        crops = self._crops(self.pairs[int(order[place])], draw)
         flipped = [axis for axis in (1, 2) if draw.random() < 0.5]
         image, target = (crop[0].flip(flipped) for crop in crops)
         if not self.enlarging:

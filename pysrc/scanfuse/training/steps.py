@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 from scanfuse.models import Model
-from scanfuse.tools import processes
-from scanfuse.tools.progress import track
+from scanfuse.runtime import processes
+from scanfuse.runtime.progress import track
 from scanfuse.training.recipes import PRECISIONS, Recipe
 from scanfuse.training.run_folder import Log
 from scanfuse.training.samples import Sample

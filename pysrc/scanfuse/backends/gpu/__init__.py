@@ -1,0 +1,1 @@
+"""How work is divided on a GPU, for Triton and CUDA alike."""

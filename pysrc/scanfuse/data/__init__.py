@@ -1,0 +1,1 @@
+"""Images, data sets, metrics, and files that appear whole."""

@@ -1,0 +1,32 @@
+"""Maps are logically (B, C, H, W). Kernels see (B, H, W, C), and make channels-last ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scanfuse.dispatch.recycling import recycled_storage
+
+
+def new_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised channels-last map with the batch and size of `like`."""
+    (batch, _, height, width), dtype = like.shape, dtype or like.dtype
+    shape, row = (batch, channels, height, width), width * channels
+    strides = height * row, 1, row, channels
+    storage = recycled_storage(like, batch * height * row * dtype.itemsize)
+    if storage is None:
+        return like.new_empty_strided(shape, strides, dtype=dtype)
+    return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
+
+
+def pixels(x: Any) -> Any:
+    return None if x is None else x.permute(0, 2, 3, 1)
+
+
+def matrix(weight: Any) -> Any:
+    """A convolution's weight, a row per output."""
+    return None if weight is None else weight.flatten(1)
+
+
+def pixel_count(shape: torch.Size) -> int:
+    return shape[0] * shape[2] * shape[3]

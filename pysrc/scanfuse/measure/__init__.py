@@ -1,0 +1,1 @@
+"""What this installation has, whether it is right, and what it costs."""

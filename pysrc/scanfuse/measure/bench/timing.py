@@ -1,0 +1,125 @@
+"""Times a case's contenders in turn, round after round, so that all meet the same conditions."""
+
+import contextlib
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from scanfuse.measure.bench.cases import COMPILED, OURS, Case, Run
+from scanfuse.measure.samples import Shape
+from scanfuse.runtime import memory, processes
+
+ENOUGH = (3, 15.0), (7, 1.0), (30, 0.0)  # rounds, once they have taken that many seconds
+
+
+@dataclass
+class Timing:
+    name: str
+    skipped: str | None = None
+    seconds: float = math.nan  # the median
+    spread: float = math.nan  # half the distance between the quartiles, as a share of the median
+    peak_bytes: int = 0  # above the inputs
+    ratio: float = math.nan  # of its time to scanfuse's
+    runs: list[float] = field(default_factory=list)
+
+
+def seconds_of(run: Run, device: torch.device) -> float:
+    processes.synchronise(device)
+    began = time.perf_counter()
+    run()
+    processes.synchronise(device)
+    return time.perf_counter() - began
+
+
+def cost(run: Run, device: torch.device) -> tuple[float, int]:
+    memory.release_freed()
+    before = memory.in_use(device)
+    memory.reset_peak(device)
+    return seconds_of(run, device), max(0, memory.peak(device) - before)
+
+
+def _why_too_large(
+    prepare: Callable[[Shape], Run], shape: Shape, device: torch.device, limit: float
+) -> str | None:
+    """Extrapolates from ever larger maps, until the answer is clear."""
+    batch, channels, height, width = shape
+    halvings = int(math.log(max(1, batch * height * width / 500), 4))
+    room = 0.9 * memory.free(device)
+    for step in range(halvings, 0, -1):
+        sides = max(1, height >> step), max(1, width >> step)
+        run, factor = prepare((batch, channels, *sides)), height * width / math.prod(sides)
+        run()
+        seconds, peak = cost(run, device)
+        if peak * factor > room and (peak > room / 16 or step == 1):
+            return (
+                f"would need about {memory.spell(peak * factor)}, and {memory.spell(room)} is free"
+            )
+        if seconds * factor > limit and (seconds > limit / 16 or step == 1):
+            return f"would take about {seconds * factor:.0f} s"
+        if peak * factor < room / 2 and seconds * factor < limit / 2:
+            break
+    return None
+
+
+def why_skipped(case: Case, name: str, device: torch.device, limit: float) -> str | None:
+    contenders = case.contenders(device)
+    if name == COMPILED:  # which would compile each smaller map
+        return _why_too_large(contenders["channels-last"], case.shape, device, 3 * limit)
+    if not name.startswith(OURS):
+        return _why_too_large(contenders[name], case.shape, device, limit)
+    needed = 16 * math.prod(case.shape)
+    return f"would need about {memory.spell(needed)}" if needed > memory.free(device) else None
+
+
+@contextlib.contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def time_case(case: Case, device: torch.device, limit: float, compiled: bool) -> list[Timing]:
+    contenders = {n: c for n, c in case.contenders(device).items() if compiled or n != COMPILED}
+    timings, runs = {name: Timing(name) for name in contenders}, {}
+    if COMPILED in contenders:
+        torch.compiler.reset()
+    with threads(case.threads):
+        for name, prepare in contenders.items():
+            timing = timings[name]
+            timing.skipped = why_skipped(case, name, device, limit)
+            if timing.skipped:
+                continue
+            try:
+                run = prepare(case.shape)
+                run()
+                timing.peak_bytes, runs[name] = cost(run, device)[1], run
+            except (torch.OutOfMemoryError, torch._dynamo.exc.BackendCompilerFailed) as error:
+                timing.skipped = str(error).splitlines()[0]
+        began = time.perf_counter()
+        for done in itertools.count():
+            if any(done >= rounds and time.perf_counter() - began >= s for rounds, s in ENOUGH):
+                break
+            for name, run in runs.items():
+                timings[name].runs.append(seconds_of(run, device))
+    for timing in (timings[name] for name in runs):
+        low, timing.seconds, high = statistics.quantiles(timing.runs, method="inclusive")
+        timing.spread = (high - low) / 2 / timing.seconds
+        timing.ratio = timing.seconds / timings[OURS].seconds
+    return list(timings.values())
+
+
+def matmul_flops(device: torch.device) -> float:
+    """The rate of a large float32 `torch.mm`."""
+    a = torch.rand(2048, 2048, device=device)
+    out = torch.empty_like(a)
+    return (
+        2 * len(a) ** 3 / min(seconds_of(lambda: torch.mm(a, a, out=out), device) for _ in range(4))
+    )

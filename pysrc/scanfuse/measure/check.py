@@ -1,0 +1,124 @@
+"""Checks the kernels on this machine against the float64 reference, gradients too."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scanfuse import backends
+from scanfuse.backends import cpu
+from scanfuse.measure.samples import CALLS, Call
+from scanfuse.runtime.progress import track
+
+OUTPUT_TOLERANCE = 2e-5
+GRADIENT_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A back end; on the CPU, with one instruction set."""
+
+    backend: str
+    instruction_set: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.backend}-{self.instruction_set}" if self.instruction_set else self.backend
+
+    @property
+    def device(self) -> str:
+        return (
+            "cpu" if self.backend == backends.REFERENCE else backends.BACKENDS[self.backend].device
+        )
+
+    def has(self, family: str) -> bool:
+        return self.backend == backends.REFERENCE or backends.has_kernel(self.backend, family)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(backends.use_backend(self.backend))
+            if self.instruction_set:
+                stack.enter_context(cpu.use_instruction_set(self.instruction_set))
+            if self.device == "cuda":  # by default cuDNN rounds float32 to TF32
+                stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            yield
+
+
+def available_variants() -> list[Variant]:
+    gpu = [
+        b.name for b in backends.BACKENDS.values() if b.name != "cpu" and not b.why_unavailable()
+    ]
+    return [
+        *(Variant("cpu", name) for name in cpu.INSTRUCTION_SETS),
+        *map(Variant, gpu),
+        Variant(backends.REFERENCE),
+    ]
+
+
+def relative_error(value: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
+    difference = value.detach().cpu().double() - expected.detach().cpu().double()
+    return float(difference.norm() / expected.detach().cpu().double().norm().clamp(min=floor))
+
+
+def results(call: Call, convert: Callable[[Tensor], Tensor] = lambda t: t) -> dict[str, Tensor]:
+    """The outputs, and each input's gradient under fixed output gradients that any dtype holds."""
+    tensors = {name: convert(tensor).detach() for name, tensor in call.tensors.items()}
+    leaves = {name: t.requires_grad_() for name, t in tensors.items() if t.is_floating_point()}
+    outputs, generator = call.run(tensors), torch.Generator().manual_seed(0)
+    incoming = [
+        convert((torch.randint(-32, 33, y.shape, generator=generator) / 16).to(y.dtype))
+        for y in outputs
+    ]
+    grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
+    named = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
+    return named | {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+def exact_results(call: Call) -> dict[str, Tensor]:
+    with backends.use_backend(backends.REFERENCE):
+        return results(call, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu())
+
+
+def errors(found: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, float]:
+    """A result that all but cancels, or is zero by symmetry, is held to a share of the largest."""
+    floor = 1e-2 * max(float(tensor.norm()) for tensor in exact.values()) + 1e-30
+    return {
+        name: relative_error(
+            found[name], exact[name], 1e-30 if name.startswith("output") else floor
+        )
+        for name in exact
+    }
+
+
+@dataclass
+class Verdict:
+    op: str
+    backend: str
+    output_error: float
+    gradient_error: float
+    passed: bool
+
+
+def _verdict(name: str, variant: Variant, call: Call) -> Verdict:
+    with variant.active():
+        found = errors(results(call, lambda t: t.to(variant.device)), exact_results(call))
+    kinds = [[e for key, e in found.items() if key.startswith(k)] for k in ("output", "gradient")]
+    worst = [float(torch.tensor(kind).max()) for kind in kinds]  # torch's maximum keeps a NaN
+    passed = worst[0] <= OUTPUT_TOLERANCE and worst[1] <= GRADIENT_TOLERANCE
+    return Verdict(name, str(variant), worst[0], worst[1], passed)
+
+
+def check() -> list[Verdict]:
+    """Each op on each back end that can run here. Errors are ‖result − exact‖ / ‖exact‖."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        calls = {name: draw() for name, draw in CALLS.items()}
+    jobs = [
+        (n, v, call)
+        for n, call in calls.items()
+        for v in available_variants()
+        if v.has(call.family)
+    ]
+    return [_verdict(*job) for job in track(jobs, "checking")]

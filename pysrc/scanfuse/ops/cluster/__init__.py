@@ -1,0 +1,1 @@
+"""Cluster aggregation and score diffusion."""

@@ -1,0 +1,1 @@
+"""Convolutions, with what the models put around them."""

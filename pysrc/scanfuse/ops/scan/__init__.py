@@ -1,0 +1,1 @@
+"""The selective scan, over a sequence or a map."""

@@ -1,0 +1,1 @@
+"""Processes, free memory, progress and plots."""

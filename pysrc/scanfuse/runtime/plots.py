@@ -1,0 +1,75 @@
+"""The charts. matplotlib is imported only when one is drawn."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from scanfuse.data.files import PathLike, atomically
+
+SUFFIXES = (".png", ".svg", ".pdf")
+INK, FAINT = "#1f5fa8", "#9aa5b1"
+
+
+def check_name(path: PathLike | None) -> None:
+    """Called before the measurement, which a wrong name would waste."""
+    if path is not None and Path(path).suffix.lower() not in SUFFIXES:
+        raise ValueError(f"a plot's name must end in one of {', '.join(SUFFIXES)}, got {path}")
+
+
+@contextmanager
+def chart(path: PathLike, height: float = 4.0) -> Iterator[Any]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    check_name(path)
+    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False}):
+        figure = Figure(figsize=(9, height), dpi=120, layout="constrained")
+        yield figure.subplots()
+        with atomically(path) as partial:
+            figure.savefig(partial)
+
+
+def training(log: Sequence[Mapping[str, float]], path: PathLike) -> None:
+    with chart(path) as axes:
+        losses = [entry["loss"] for entry in log]
+        axes.plot([entry["step"] for entry in log], losses, color=INK, linewidth=1)
+        axes.set(xlabel="step", ylabel="loss")
+        if len(losses) > 50:  # the first steps would flatten the rest
+            axes.set_ylim(0.95 * min(losses), 1.1 * max(losses[len(losses) // 25 :]))
+        if scored := [entry for entry in log if "psnr" in entry]:
+            right = axes.twinx()
+            right.plot([e["step"] for e in scored], [e["psnr"] for e in scored], "o-", color="C1")
+            right.set_ylabel("validation PSNR (dB)", color="C1")
+
+
+def speedups(ratios: Mapping[str, float], title: str, path: PathLike) -> None:
+    with chart(path, 1.2 + 0.25 * len(ratios)) as axes:
+        bars = axes.barh(
+            list(ratios), [r - 1 for r in ratios.values()], left=1, color=INK, log=True
+        )
+        axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios.values()], padding=3)
+        axes.axvline(1, color=FAINT)
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.xaxis.set_minor_formatter("")
+        axes.margins(x=0.1, y=0.01)
+        axes.invert_yaxis()
+        axes.set_xlabel("speed beside the fastest baseline")
+        axes.figure.suptitle(title)
+
+
+def memory_over_time(timeline: Sequence[Any], title: str, path: PathLike) -> None:
+    edges = [0.0, *itertools.accumulate(stretch.seconds for stretch in timeline)]
+    peaks = [stretch.peak_bytes / 2**20 for stretch in timeline]
+    with chart(path, 4.5) as axes:
+        axes.stairs(peaks, edges, fill=True, color=INK, alpha=0.8)
+        for layer, group in itertools.groupby(range(len(peaks)), lambda i: timeline[i].layer):
+            members = list(group)
+            start, end = edges[members[0]], edges[members[-1] + 1]
+            if end - start > edges[-1] / 60:
+                axes.axvline(start, color=FAINT, linewidth=0.5)
+                place = {"transform": axes.get_xaxis_transform(), "ha": "center", "va": "top"}
+                axes.text((start + end) / 2, 0.99, layer, rotation=90, fontsize=8, **place)
+        axes.set(xlabel="seconds", ylabel="peak of each layer above the start (MiB)", title=title)
+        axes.set(xlim=(0, edges[-1]), ylim=(0, 1.45 * max(1, *peaks)))

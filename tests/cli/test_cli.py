@@ -1,0 +1,139 @@
+import json
+
+import pytest
+
+from scanfuse import cli
+from scanfuse.cli.common import parse_settings
+from tests.pictures import load, pairs, save, scene
+from tests.support import TORCHRUN, heed_ctrl_c, run
+
+
+@pytest.fixture
+def scanfuse(capsys):
+    def command(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            cli.main([str(argument) for argument in arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return command
+
+
+def test_info(scanfuse):
+    assert "reference  ready" in scanfuse("info")[1]
+    assert (
+        json.loads(scanfuse("info", "--json")[1])["backends"]["cpu"]["unavailable_because"] is None
+    )
+
+
+def test_check(scanfuse):
+    status, out, _ = scanfuse("check")
+    assert status == 0 and "passed, 0 failed" in out
+
+
+def test_bench(scanfuse, tmp_path):
+    arguments = "bench", "fourier", "--small", "--match=48x48", "--no-compile"
+    assert "channels-last" in scanfuse(*arguments, "--plot", tmp_path / "plot.png")[1]
+    assert load(tmp_path / "plot.png").std() > 0
+    (result,) = json.loads(scanfuse(*arguments, "--json")[1])["results"]
+    assert [timing["name"] for timing in result["timings"]] == [
+        "scanfuse",
+        "eager",
+        "channels-last",
+    ]
+
+
+def test_profile(scanfuse, tmp_path):
+    image = save(tmp_path / "a.png", scene())
+    out = scanfuse("profile", "c2ssm", image, "--train", "--plot", tmp_path / "plot.png")[1]
+    assert "32x24, training, with initial weights" in out and "decoder_level1 backward" in out
+    assert load(tmp_path / "plot.png").std() > 0
+    arguments = (
+        "profile",
+        "mambasr",
+        "--size=60x30",
+        "--scale=3",
+        "--weights=mambasr-tiny",
+        "--json",
+    )
+    assert json.loads(scanfuse(*arguments)[1])["case"] == "mambasr, 20x10 to 60x30, forward"
+
+
+def test_upscale_names_a_broken_file_and_fails(scanfuse, tmp_path):
+    save(tmp_path / "in" / "a.png", scene())
+    (tmp_path / "in" / "[red]\x1b[2J.png").touch()
+    status, out, err = scanfuse(
+        "upscale", tmp_path / "in", "-o", tmp_path / "out", "--size", "50X40"
+    )
+    assert status == 1 and "1 failed" in out and r"[red]\x1b[2J.png" in err and "\x1b" not in err
+    assert load(tmp_path / "out" / "a.png").shape == (40, 50, 3)
+
+
+def test_eval_prints_its_protocol(scanfuse, tmp_path):
+    save(tmp_path / "[bold]a.png", scene())
+    out = scanfuse("eval", tmp_path, "--scale", 2)[1]
+    assert (
+        "[bold]a.png" in out and "bicubic PSNR" in out and "BT.601 luma, less a border of 2" in out
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("profile unet", "model must be one of"),
+        ("profile c2ssm --size 4k", "a size is WIDTHxHEIGHT"),
+        ("profile c2ssm --size 900000x900000", "needs about"),
+        ("profile c2ssm --set colour=3", "c2ssm has no setting colour"),
+        ("profile c2ssm --device tpu", "the device tpu cannot be used"),
+        ("bench scna", "op must be one of scan,"),
+        ("bench --plot chart.doc", "a plot's name must end in"),
+        ("upscale absent.png -o out.png --scale 2", "No such file"),
+        ("upscale absent.png -o out.png", "either scale or size"),
+        ("restore absent.png -o out.png", "restore needs --weights"),
+    ],
+)
+def test_mistakes_get_one_line(scanfuse, arguments, message):
+    status = scanfuse(*arguments.split())[0]
+    assert message in status and "\n" not in status
+
+
+def test_settings():
+    parsed = parse_settings(
+        ["widths=8,8,16", "mixer=None", "fft-conv=False", "encoder=rdn", "expand=1.5"]
+    )
+    assert parsed == {
+        "widths": [8, 8, 16],
+        "mixer": None,
+        "fft_conv": False,
+        "encoder": "rdn",
+        "expand": 1.5,
+    }
+
+
+def test_two_processes_share_a_folder(scanfuse, tmp_path):
+    launcher = *TORCHRUN, "-m", "scanfuse"
+    source, common = pairs(tmp_path) / "gt", ("--scale=2", "--device=cpu", "--json")
+    # A file that both took would be refused the second time.
+    outcome = json.loads(run(*launcher, "upscale", source, "-o", tmp_path / "out", *common).stdout)
+    assert outcome == {
+        "written": [str(tmp_path / "out" / f"{i}.png") for i in range(3)],
+        "failed": {},
+    }
+    two = json.loads(run(*launcher, "eval", source, *common).stdout)
+    one = json.loads(scanfuse("eval", source, *common)[1])
+    assert [row["name"] for row in two["images"]] == ["0.png", "1.png", "2.png"]
+    assert two["mean"]["model"] == pytest.approx(one["mean"]["model"], rel=1e-3)
+
+
+def test_ctrl_c_does_not_wait_for_a_kernel(tmp_path):
+    script = """
+import hashlib, os, signal, threading
+from scanfuse.data import files
+from scanfuse.cli.interrupt import interruptible
+with interruptible(), files.atomically("result.txt") as partial:
+    partial.write_text("half")
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # native code that runs for minutes
+"""
+    result = run("-c", script, cwd=tmp_path, check=False, timeout=120, preexec_fn=heed_ctrl_c)
+    assert result.returncode == 130
+    assert list(tmp_path.iterdir()) == []
