@@ -131,6 +131,8 @@ def profile(
             for s in result.layers
         ]
         common.print_table(["layer", "time", "peak memory"], rows)
+        for layer, reason in result.unfused.items():
+            say(f"{layer} left the fused path: {reason}")
         say(f"{title}, with {weights or 'initial weights (no --weights)'}, on {hardware}")
         peak, resident = memory.spell(result.peak_bytes), memory.spell(result.resident_bytes)
         say(f"{result.seconds:.2f} s; peak {peak} above the {resident} in use at the start")

@@ -1,6 +1,5 @@
 """The time and true peak memory of a module, in total and per layer."""
 
-import contextlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from scanfuse.inference.footprint import Size
 from scanfuse.inference.running import Weights, model_for
 from scanfuse.models import MambaSR
 from scanfuse.models.mambasr import output_size
+from scanfuse.nn.watching import unfused_layers, watch
 from scanfuse.runtime import memory, processes
 
 
@@ -30,13 +30,15 @@ class Stretch:
 @dataclass
 class Profile:
     """Bytes are counted above `resident_bytes`, which were in use at the start: the inputs and
-    weights, and on a CPU also Python and its libraries."""
+    weights, and on a CPU also Python and its libraries. `unfused` names the layers that left the
+    fused path, each with the reason."""
 
     seconds: float
     peak_bytes: int
     resident_bytes: int
     layers: list[Stretch] = field(default_factory=list)
     timeline: list[Stretch] = field(default_factory=list)
+    unfused: dict[str, str] = field(default_factory=dict)
 
 
 class _Recorder:
@@ -72,21 +74,15 @@ class _Recorder:
             ):
                 tensor.register_hook(lambda _: self.switch(label))
 
-    def watch(self, name: str, module: nn.Module, stack: contextlib.ExitStack) -> None:
-        name = ".".join(name.split(".")[: self.depth])
+    def enter(self, name: str, inputs: Any) -> None:
+        self._mark_backward(inputs)
+        self.active.append(".".join(name.split(".")[: self.depth]))
+        self.switch(self.active[-1])
 
-        def enter(_: nn.Module, inputs: Any) -> None:
-            self._mark_backward(inputs)
-            self.active.append(name)
-            self.switch(name)
-
-        def leave(_: nn.Module, inputs: Any, outputs: Any) -> None:
-            self._mark_backward(outputs)
-            self.active.pop()
-            self.switch(self.active[-1] if self.active else f"(after {name})")
-
-        stack.enter_context(module.register_forward_pre_hook(enter))
-        stack.enter_context(module.register_forward_hook(leave))
+    def leave(self, _: str, outputs: Any) -> None:
+        self._mark_backward(outputs)
+        name = self.active.pop()
+        self.switch(self.active[-1] if self.active else f"(after {name})")
 
     def run(self, module: nn.Module, inputs: Any, keywords: Any) -> None:
         self.marked: dict[Any, str] = {}
@@ -123,10 +119,11 @@ def profile(
         raise ValueError(f"depth must be at least 1, got {depth}")
     tensors = [t for t in (*tree_leaves(inputs), *module.parameters()) if isinstance(t, Tensor)]
     recorder = _Recorder(tensors[0].device if tensors else torch.device("cpu"), depth)
-    with contextlib.ExitStack() as stack, torch.set_grad_enabled(train):
-        for name, child in module.named_modules():
-            if name:
-                recorder.watch(name, child, stack)
+    with (
+        watch(module, recorder.enter, recorder.leave),
+        unfused_layers(module) as unfused,
+        torch.set_grad_enabled(train),
+    ):
         recorder.run(module, inputs, keywords)
     layers: dict[str, Stretch] = {}
     for stretch in recorder.timeline:
@@ -136,7 +133,7 @@ def profile(
     seconds = sum(s.seconds for s in layers.values())
     peak = max(s.peak_bytes for s in layers.values())
     shown = [s for s in layers.values() if not s.layer.startswith("(") or s.seconds > seconds / 500]
-    return Profile(seconds, peak, recorder.resident, shown, recorder.timeline)
+    return Profile(seconds, peak, recorder.resident, shown, recorder.timeline, unfused)
 
 
 def profile_model(
