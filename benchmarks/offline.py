@@ -1,6 +1,5 @@
 """Compiles what the Triton launchers would launch, for a GPU that need not be there."""
 
-import dataclasses
 import importlib.util
 import re
 import subprocess
@@ -14,11 +13,13 @@ from unittest import mock
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from scanfuse import backends
+from scanfuse.dispatch.registry import OPS
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -48,16 +49,17 @@ class _AbsentGpu:
         return TARGETS[self.target]
 
 
+class _Launching(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "scanfuse":
+            return OPS[op.overloadpacket.__name__].run(*args)
+        return op(*args, **kwargs or {})
+
+
 @contextmanager
 def meta_tensors_on(backend: str) -> Iterator[None]:
     """Makes the ops hand meta tensors to a back end's launchers, as they would real ones."""
-    willing = dataclasses.replace(backends.BACKENDS[backend], device="meta", missing=None)
-    with (
-        mock.patch.dict(backends.BACKENDS, {backend: willing}),
-        mock.patch("scanfuse.dispatch.registry.LAUNCH_ON_META", True),
-        torch.device("meta"),
-        backends.use_backend(backend),
-    ):
+    with backends.pretend_gpu(backend), torch.device("meta"), _Launching():
         yield
 
 

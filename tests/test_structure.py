@@ -5,7 +5,7 @@ from tests.support import ROOT, run
 
 # Each may import its own level and those below.
 LEVELS = [
-    {"version", "torch_private"},
+    {"version", "torch_private", "_triton"},
     {"backends", "reference", "data"},
     {"dispatch", "runtime"},
     {"ops"},

@@ -1,4 +1,4 @@
-"""The Triton back end's launchers, which scanfuse.backends.gpu.kernels calls."""
+"""The Triton back end's launchers, which scanfuse.backends.triton declares."""
 
 from .cluster import cluster_gather_parts, cluster_match, cluster_spread
 from .conv.depthwise import depthwise_backward, depthwise_forward

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <utility>
 
 #include "common/scan.h"
@@ -38,6 +39,8 @@ SF_KERNEL(void, scan_checkpoint, Stream stream, const ScanJobs& jobs, const View
           const View& elapsed);
 SF_KERNEL(void, scan_reverse, Stream stream, const ScanJobs& jobs, const View& scratch,
           const View& dy, const View& checkpoints, const View& carries, const ScanResults& results);
+
+SF_KERNEL(std::string, load_failure, int device);  // empty if there is none
 
 SF_KERNEL(void, cluster_match, Stream stream, const View& scores, const View& indices,
           const View& norms, const View& x, const View& probes, const View& probe_bias,

@@ -12,8 +12,8 @@ X, WEIGHT = torch.ones(1, 2, 3, 3), torch.eye(4)
 
 
 def test_the_cpu_kernels_are_the_default():
-    assert backends.choose("scan", X) == "cpu"
-    assert backends.choose("scan", X.double()) == "reference"
+    assert backends.choose("scan_forward", X) == "cpu"
+    assert backends.choose("scan_forward", X.double()) == "reference"
 
 
 @pytest.mark.parametrize(
@@ -32,19 +32,19 @@ def test_a_named_back_end_runs_or_says_why_not(x, backend, reason):
 
 def test_use_backend_leaves_ops_without_such_a_kernel_alone():
     with sf.use_backend("cuda"):
-        assert backends.choose("window", X) == "cpu"
-    with pytest.raises(RuntimeError, match="no kernel for window"):
-        backends.choose("window", X, "cuda")
+        assert backends.choose("channel_norm", X) == "cpu"
+    with backends.pretend_gpu("cuda"), pytest.raises(RuntimeError, match="no kernel for"):
+        backends.choose("channel_norm", X.to("meta"), "cuda")
 
 
 def test_use_backend_holds_for_one_thread_and_one_block():
     seen = []
     with sf.use_backend("reference"):
-        thread = threading.Thread(target=lambda: seen.append(backends.choose("scan", X)))
+        thread = threading.Thread(target=lambda: seen.append(backends.choose("scan_forward", X)))
         thread.start()
         thread.join()
-        seen.append(backends.choose("scan", X))
-    assert [*seen, backends.choose("scan", X)] == ["cpu", "reference", "cpu"]
+        seen.append(backends.choose("scan_forward", X))
+    assert [*seen, backends.choose("scan_forward", X)] == ["cpu", "reference", "cpu"]
 
 
 def test_without_kernels_it_warns_once(monkeypatch):

@@ -45,7 +45,7 @@ def _assert_fits(function, target):
 
 def every_triton_kernel(dtype=torch.float32):
     for draw in samples.CALLS.values():
-        if (call := draw((2, 32, 48, 48))).family in offline.backends.BACKENDS["triton"].ops:
+        if (call := draw((2, 32, 48, 48))).family in offline.backends.kernel_names("triton"):
             _both_ways(call, dtype)
 
 

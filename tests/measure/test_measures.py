@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.backends import cpu
+from scanfuse import backends
 from scanfuse.inference import footprint
 from scanfuse.measure import check, samples
 from scanfuse.measure.bench import cases, peers, sweep, timing
@@ -59,7 +59,8 @@ def test_a_training_estimate_does_not_count_the_heads_band_per_sample():
 
 
 def test_check_fails_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(cpu, "fourier_forward", lambda out, *_: out.fill_(torch.nan), raising=False)
+    native = backends.kernels("cpu").native
+    monkeypatch.setattr(native, "fourier_forward", lambda out, *_: out.fill_(torch.nan))
     assert {v.op for v in check.check() if not v.passed} == {"fourier_unit", "fft_conv_block"}
 
 

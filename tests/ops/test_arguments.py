@@ -78,11 +78,9 @@ def test_registered_ops_check_for_themselves(op):
     assert refused > 10
 
 
-@pytest.mark.parametrize(
-    ("op", "name"), [("pointwise", "dy"), ("conv3x3", "dy"), ("norm_gate", "dout")]
-)
-def test_a_backward_op_needs_its_incoming_gradient(op, name):
+@pytest.mark.parametrize("op", ["pointwise", "conv3x3", "norm_gate"])
+def test_a_backward_op_needs_its_incoming_gradient(op):
     overload, arguments = registered_calls(lambda: check.results(samples.CALLS[op]()))[-1]
-    arguments[[a.name for a in overload._schema.arguments].index(name)] = None
-    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
+    arguments[[a.name for a in overload._schema.arguments].index("dy")] = None
+    with pytest.raises(TypeError, match="dy must be a tensor"):
         overload(*arguments)

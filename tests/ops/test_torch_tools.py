@@ -1,14 +1,12 @@
 """The ops under PyTorch's own tools."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import scanfuse as sf
-from scanfuse.dispatch.registry import MULTIPLY_ADDS
+from scanfuse.dispatch.registry import OPS
 from scanfuse.measure import check, samples
 from scanfuse.measure.samples import CALLS, Call
 from tests.ops.recording import registered_calls
@@ -36,7 +34,7 @@ def test_opcheck(variant, op):
 
 def test_the_calls_reach_every_registered_op():
     found = registered_calls(lambda: [check.results(draw(TINY)) for draw in CALLS.values()])
-    assert {op.name().removeprefix("scanfuse::") for op, _ in found} == set(MULTIPLY_ADDS)
+    assert {op.name().removeprefix("scanfuse::") for op, _ in found} == set(OPS)
 
 
 @EACH_OP
@@ -115,12 +113,12 @@ def test_c2ssm_has_the_papers_multiply_adds():
 
 
 @EACH_OP
-def test_a_captured_graph_has_the_same_gradients(op):
-    """An eager call goes round the registered autograd formula, and a traced one through it."""
-    call = CALLS[op](TINY)
-    with mock.patch.object(torch._C, "_is_tracing", lambda: True):
-        found = check.results(call)
-    assert max(check.errors(found, check.results(call)).values()) == 0
+def test_batched_gradients(op):
+    function, x = _as_function(CALLS[op](TINY))
+    y = function(x.requires_grad_())
+    incoming = torch.randn(3, *y.shape)
+    (found,) = torch.autograd.grad(y, x, incoming, retain_graph=True, is_grads_batched=True)
+    assert_close(found[2], torch.autograd.grad(y, x, incoming[2])[0])
 
 
 def test_a_lazily_negated_input():

@@ -1,112 +1,64 @@
-"""Which back end can run a call, and why not."""
+"""Which back end can run a call, and why not. A kernel is named as in `Kernels`."""
 
+import dataclasses
 import functools
 import importlib
-import importlib.util
 import os
-import sys
-import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from scanfuse.backends import cpu
-from scanfuse.backends.gpu.kernels import GpuKernels
-from scanfuse.backends.signatures import Kernels
+from scanfuse.backends import cpu, obstacles
+from scanfuse.backends.preference import preference, preferring
+from scanfuse.backends.signatures import KERNEL_NAMES, Kernels, OperandRule
+from scanfuse.dispatch.torch_private import constant, is_transformed
 
 REFERENCE = "reference"
 TRITON_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Backend:
-    name: str
-    module: str
+    name: str  # of its module here, which is imported at first use
     device: str
-    ops: frozenset[str]
-    missing: str | None  # why it cannot run on this machine at all
+    missing: str | None  # why it is not installed
     automatic: bool = True
 
-    def obstacle(self, op: str, x: Tensor) -> str | None:
-        if op not in self.ops:
-            return f"it has no kernel for {op}"
+    def obstacle(self, kernel: str, x: Tensor) -> str | None:
         if self.missing:
             return self.missing
         if ("cpu" if x.is_cpu else x.device.type) != self.device:
             return f"it takes {self.device} tensors, and this one is on {x.device}"
+        if self.device == "cuda" and (reason := obstacles.on_card(self.name, x.device.index)):
+            return reason
         if x.dtype == torch.float64:
             return "float64 runs only on the reference"
-        if _is_transformed():
-            return "torch.func, forward-mode derivatives and ONNX export run only on the reference"
-        return None
+        return None if has_kernel(self.name, kernel) else f"it has no kernel for {kernel}"
 
     def why_unavailable(self) -> str | None:
-        if not self.missing and self.device == "cuda" and not torch.cuda.is_available():
+        if self.missing or self.device != "cuda":
+            return self.missing
+        if not torch.cuda.is_available():
             return "torch sees no GPU"
-        return self.missing
+        return obstacles.on_card(self.name, torch.cuda.current_device())
 
-
-def _unless_installed(module: str, reason: str) -> str | None:
-    return None if importlib.util.find_spec(module) else reason
-
-
-CORE = frozenset({"scan", "cluster", "spectral"})
-GPU_SHELL = frozenset({"window", "norm", "norm_gate"})
 
 # In order of preference.
 BACKENDS = {
-    backend.name: backend
-    for backend in (
-        Backend(
-            "cpu",
-            "scanfuse.backends.cpu",
-            "cpu",
-            CORE | GPU_SHELL | {"pointwise", "conv3x3", "modulator", "norm_gate_backward", "head"},
-            None if cpu.BUILT else "scanfuse was installed without a C++ compiler",
-        ),
-        Backend(
-            "triton",
-            "scanfuse._triton",
-            "cpu" if TRITON_INTERPRETED else "cuda",
-            CORE | GPU_SHELL,
-            _unless_installed("triton", "Triton is not installed"),
-            automatic=not TRITON_INTERPRETED,
-        ),
-        Backend(
-            "cuda",
-            "scanfuse.backends.cuda",
-            "cuda",
-            CORE,
-            "torch is built for ROCm"
-            if torch.version.hip
-            else _unless_installed("scanfuse._cuda", "scanfuse was installed without nvcc"),
-        ),
-    )
+    "cpu": Backend("cpu", "cpu", cpu.MISSING),
+    "triton": Backend(
+        "triton",
+        "cpu" if TRITON_INTERPRETED else "cuda",
+        obstacles.triton_missing(),
+        automatic=not TRITON_INTERPRETED,
+    ),
+    "cuda": Backend("cuda", "cuda", obstacles.cuda_missing()),
 }
-
-
-class _Preference(threading.local):
-    def __init__(self) -> None:
-        self.name: str | None = None
-
-
-_preference = _Preference()
+_TRANSFORMED = "torch.func, forward-mode derivatives and ONNX export run only on the reference"
 _warned: set[str] = set()
-
-
-def _is_transformed() -> bool:
-    """Under these transforms a registered op would fail, or drop the tangents unnoticed."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
-        return True
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _check_name(name: str) -> None:
@@ -122,62 +74,88 @@ def use_backend(name: str) -> Iterator[None]:
     for themselves. A backward pass uses its forward's back end, wherever it is called.
     """
     _check_name(name)
-    before, _preference.name = _preference.name, name
-    try:
+    with preferring(name):
         yield
+
+
+@contextmanager
+def pretend_gpu(name: str) -> Iterator[None]:
+    """Lets the GPU back ends take meta tensors, and prefers one. It holds for the whole process."""
+    real = BACKENDS.copy()
+    for gpu in ("triton", "cuda"):
+        BACKENDS[gpu] = dataclasses.replace(real[gpu], device="meta", automatic=True)
+    try:
+        with use_backend(name):
+            yield
     finally:
-        _preference.name = before
+        BACKENDS.update(real)
 
 
-def require(name: str, op: str, x: Tensor) -> None:
+def require(name: str, kernel: str, x: Tensor) -> None:
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {list(BACKENDS)}, got {name!r}")
-    if obstacle := BACKENDS[name].obstacle(op, x):
+    if obstacle := BACKENDS[name].obstacle(kernel, x):
         raise RuntimeError(f"the {name} back end cannot run this call: {obstacle}")
 
 
 def wants_reference(x: Tensor) -> bool:
     """For ops whose fused path needs no kernel, and so runs on any device."""
-    return _preference.name == REFERENCE or x.dtype == torch.float64 or _is_transformed()
+    return preference() == REFERENCE or x.dtype == torch.float64 or is_transformed()
 
 
-def choose(op: str, x: Tensor, requested: str | None = None, preferred: str | None = None) -> str:
-    """The back end for an op whose main input is x. `preferred` acts like `use_backend`."""
-    preferred = preferred or _preference.name
+def choose(kernel: str, x: Tensor, requested: str | None = None, prefer: str | None = None) -> str:
+    """The back end for an op whose main input is x. `prefer` acts like `use_backend`."""
+    prefer = prefer or preference()
     if requested is not None:
         _check_name(requested)
-    elif preferred is not None and (preferred == REFERENCE or has_kernel(preferred, op)):
-        requested = preferred
+    elif prefer and (prefer == REFERENCE or BACKENDS[prefer].missing or has_kernel(prefer, kernel)):
+        requested = prefer
+    if requested == REFERENCE or (requested is None and is_transformed()):
+        return REFERENCE
     if requested is not None:
-        if requested != REFERENCE:
-            require(requested, op, x)
+        require(requested, kernel, x)
+        if is_transformed():
+            raise RuntimeError(f"the {requested} back end cannot run this call: {_TRANSFORMED}")
         return requested
     for backend in BACKENDS.values():
-        if backend.automatic and backend.obstacle(op, x) is None:
+        if backend.automatic and backend.obstacle(kernel, x) is None:
             return backend.name
     if not torch.compiler.is_compiling():
         _warn_if_no_kernels(x.device.type)
     return REFERENCE
 
 
-def has_kernel(name: str, op: str) -> bool:
-    return name != REFERENCE and op in BACKENDS[name].ops
-
-
 def has_kernels(device: str) -> bool:
-    return any(backend.device == device and not backend.missing for backend in BACKENDS.values())
+    return any(b.device == device and not b.why_unavailable() for b in BACKENDS.values())
 
 
 def _warn_if_no_kernels(device: str) -> None:
-    if not has_kernels(device) and device != "meta" and device not in _warned:
+    if device != "meta" and device not in _warned and not has_kernels(device):
         _warned.add(device)
-        reasons = [backend.missing for backend in BACKENDS.values() if backend.device == device]
-        because = f" ({reasons[0]})" if reasons else ""
+        reasons = [str(b.why_unavailable()) for b in BACKENDS.values() if b.device == device]
+        because = f" ({'; '.join(reasons)})" if reasons else ""
         message = f"scanfuse has no {device} kernels{because}, and runs its slow reference instead"
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
 
 
 @functools.cache
-def kernels(name: str) -> Kernels:
-    module = importlib.import_module(BACKENDS[name].module)
-    return cast(Kernels, module if name == "cpu" else GpuKernels(module))
+def _binder(name: str) -> Callable[[OperandRule], Kernels]:
+    return Kernels if name == REFERENCE else importlib.import_module(f"{__name__}.{name}").bind
+
+
+def kernels(name: str, operands: OperandRule = lambda x, product: "float32") -> Kernels:
+    """The reference has none."""
+    return _binder(name)(operands)
+
+
+@functools.cache
+def kernel_names(name: str) -> frozenset[str]:
+    """Those that a back end declares; none if it is not installed."""
+    if name != REFERENCE and BACKENDS[name].missing:
+        return frozenset()
+    return frozenset(filter(kernels(name).has, KERNEL_NAMES))
+
+
+@constant
+def has_kernel(name: str, kernel: str) -> bool:
+    return kernel in kernel_names(name)

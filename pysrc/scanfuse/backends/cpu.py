@@ -1,46 +1,65 @@
-"""The CPU back end: the native module for the widest instruction set that this machine runs."""
+"""The CPU back end: the native module for the widest instruction set that this machine runs.
 
-import ctypes
+csrc/cpu/kernels.h declares its kernels.
+"""
+
 import importlib
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
-from typing import Any
 
-import torch
-
-
-def _load(instruction_set: str) -> ModuleType:
-    module = importlib.import_module(f"scanfuse._cpu_{instruction_set}")
-    libtorch = ctypes.CDLL(torch._C.__file__)
-    functions = (libtorch.torch_parallel_for, libtorch.torch_get_num_threads)
-    module.use_torch_threads(*(ctypes.cast(f, ctypes.c_void_p).value for f in functions))
-    return module
+from scanfuse.backends.signatures import KERNEL_NAMES, Kernels, OperandRule
+from scanfuse.dispatch import torch_private
 
 
-BUILT = importlib.util.find_spec("scanfuse._cpu_baseline") is not None
-INSTRUCTION_SETS: list[str] = _load("baseline").supported_instruction_sets() if BUILT else []
-_native: Any = _load(INSTRUCTION_SETS[0]) if BUILT else None
+class CpuKernels(Kernels):
+    def __init__(self, instruction_set: str) -> None:
+        self.native = importlib.import_module(f"scanfuse._cpu_{instruction_set}")
+        self.native.use_torch_threads(*torch_private.thread_pool())
+        vars(self).update(
+            {name: f for name, f in vars(self.native).items() if name in KERNEL_NAMES}
+        )
+
+    def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool) -> int:
+        align, chunk = self.native.SCAN_ROW_ALIGN, self.native.SCAN_CHUNK
+        return batch * K * ((L - 1) // chunk) * N * ((D + align - 1) // align * align)
+
+
+def _missing() -> str | None:
+    if not importlib.util.find_spec("scanfuse._cpu_baseline"):
+        return "scanfuse was installed without a C++ compiler"
+    try:
+        torch_private.thread_pool()
+    except AttributeError as error:
+        return f"this torch does not lend its thread pool: {error}"
+    return None
+
+
+MISSING = _missing()
+INSTRUCTION_SETS: list[str] = []
+if not MISSING:
+    INSTRUCTION_SETS += CpuKernels("baseline").native.supported_instruction_sets()
+    _current = CpuKernels(INSTRUCTION_SETS[0])
+
+
+def bind(operands: OperandRule) -> CpuKernels:
+    """The CPU's products are float32, which any rule allows."""
+    return _current
+
+
+def free_idle_memory() -> None:
+    if not MISSING:
+        _current.native.free_idle_memory()
 
 
 @contextmanager
 def use_instruction_set(name: str) -> Iterator[None]:
     """Runs one of INSTRUCTION_SETS in the whole process, to check or to time it."""
-    global _native
+    global _current
     if name not in INSTRUCTION_SETS:
         raise ValueError(f"name must be one of {INSTRUCTION_SETS} on this machine, got {name!r}")
-    before, _native = _native, _load(name)
+    before, _current = _current, CpuKernels(name)
     try:
         yield
     finally:
-        _native = before
-
-
-def scan_saved_size(batch: int, K: int, L: int, D: int, N: int, summed: bool) -> int:
-    align = _native.SCAN_ROW_ALIGN
-    return batch * K * ((L - 1) // _native.SCAN_CHUNK) * N * ((D + align - 1) // align * align)
-
-
-def __getattr__(kernel: str) -> Any:
-    return getattr(_native, kernel)
+        _current = before

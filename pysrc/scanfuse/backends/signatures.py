@@ -5,9 +5,14 @@ bfloat16 or float16 unless stated. An axis of length 1 broadcasts where the shap
 Maps are (batch, H, W, channels).
 """
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+type Operands = Literal["float32", "tf32", "bfloat16", "float16"]  # of a product; sums are float32
+type Product = Literal["conv", "matmul"]  # how the published model runs it
+type OperandRule = Callable[[Tensor, Product], Operands]  # given the map that it reads
 
 
 class ScanTensors(NamedTuple):
@@ -91,7 +96,15 @@ class Axis(NamedTuple):
     offsets: Tensor  # (outputs, 2) float32
 
 
-class Kernels(Protocol):
+class Kernels:
+    """A back end overrides those that it has."""
+
+    def __init__(self, operands: OperandRule) -> None:
+        self.operands = operands
+
+    def has(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(Kernels, name)
+
     def copy(self, out: Tensor, x: Tensor, /) -> None:
         """Changes a map's layout or dtype."""
 
@@ -112,6 +125,7 @@ class Kernels(Protocol):
 
     def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool, /) -> int:
         """The float32 values that are kept for the backward pass. Sizes may be symbolic."""
+        raise NotImplementedError
 
     def scan_forward(
         self,
@@ -325,3 +339,6 @@ class Kernels(Protocol):
         bias: Tensor,
         /,
     ) -> None: ...
+
+
+KERNEL_NAMES = frozenset(name for name in vars(Kernels) if name[0] != "_") - {"has"}

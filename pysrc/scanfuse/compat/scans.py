@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.dispatch.registry import given, spread
 from scanfuse.ops.scan.scan_1d import scan_as
 
 Maybe = Tensor | None
@@ -55,7 +54,8 @@ def _gradients(tensors: Sequence[Any], softplus: bool, dout: Tensor) -> tuple[Te
     leaves = [None if t is None else t.detach().requires_grad_() for t in tensors]
     with torch.enable_grad():
         y = _scan(leaves, softplus, dout.dtype)[0]
-    return y.detach(), spread(torch.autograd.grad(y, given(leaves), dout), leaves)
+    grads = iter(torch.autograd.grad(y, [t for t in leaves if t is not None], dout))
+    return y.detach(), [None if t is None else next(grads) for t in leaves]
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """Maps are logically (B, C, H, W). Kernels see (B, H, W, C), and make channels-last ones."""
 
-from typing import Any
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -19,14 +19,22 @@ def new_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Te
     return like.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
 
-def pixels(x: Any) -> Any:
+@overload
+def pixels(x: Tensor) -> Tensor: ...
+@overload
+def pixels(x: None) -> None: ...
+def pixels(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.permute(0, 2, 3, 1)
 
 
-def matrix(weight: Any) -> Any:
+@overload
+def matrix(weight: Tensor) -> Tensor: ...
+@overload
+def matrix(weight: None) -> None: ...
+def matrix(weight: Tensor | None) -> Tensor | None:
     """A convolution's weight, a row per output."""
     return None if weight is None else weight.flatten(1)
 
 
-def pixel_count(shape: torch.Size) -> int:
-    return shape[0] * shape[2] * shape[3]
+def pixel_count(x: Tensor) -> int:
+    return x.shape[0] * x.shape[2] * x.shape[3]

@@ -1,4 +1,4 @@
-"""Which dtype an op computes in."""
+"""Which precision an op computes in: what plain PyTorch would use in the same place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scanfuse.backends.signatures import Operands, Product
+
 
 def is_autocast(x: Tensor) -> bool:
     device = "cpu" if x.is_cpu else x.device.type
     return device != "meta" and torch.is_autocast_enabled(device)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    return torch.get_autocast_dtype(x.device.type) if is_autocast(x) else None
+
+
+def operands(autocast: torch.dtype | None, x: Tensor, product: Product) -> Operands:
+    """The narrowest type that a kernel may round the operands of a product to."""
+    dtype = autocast or x.dtype
+    if dtype in (torch.bfloat16, torch.float16):
+        return "bfloat16" if dtype == torch.bfloat16 else "float16"
+    library: Any = torch.backends.cudnn if product == "conv" else torch.backends.cuda
+    library = getattr(library, product)
+    return "tf32" if not x.is_cpu and library.fp32_precision == "tf32" else "float32"
 
 
 def like(x: Tensor, *arguments: Any) -> list[Any]:

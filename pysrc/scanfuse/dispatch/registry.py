@@ -1,175 +1,199 @@
-"""Registers the fused paths with torch.library, so that PyTorch's tools can see them."""
+"""Registers the fused paths with torch.library, so that PyTorch's tools can see them.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+An op is a generator whose first parameter is a back end's kernels. It checks its arguments,
+allocates its results and yields them. What follows the `yield` launches the kernels that fill
+them, and is left out for fake tensors and for an empty batch. Its first tensor is its main one.
+
+An op's count of multiply-adds and its gradient formula name the parameters that they need.
+"""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Concatenate, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from scanfuse import backends
-from scanfuse.dispatch.precision import in_full_precision, is_autocast
+from scanfuse.backends.signatures import Kernels
+from scanfuse.dispatch import precision
+from scanfuse.dispatch.schema import Parameters, flatten
+from scanfuse.dispatch.torch_private import any_requires_grad, below_autograd, is_captured
+
+type Gradients = Sequence[Tensor | None]  # of an op's leading inputs, with groups spread out
+type Steps[**P, R] = Callable[Concatenate[Kernels, P], Iterator[R]]
 
 _library = torch.library.Library("scanfuse", "DEF")
 
-# Whether tensors without data reach the launchers. Only for compiling kernels without a GPU.
-LAUNCH_ON_META = False
 
-# For each registered op, its multiply-adds as a function of its arguments, tensors given as shapes.
-MULTIPLY_ADDS: dict[str, Callable[..., int]] = {}
+class Route(NamedTuple):
+    """Where a call runs, and under which autocast. Its backward pass takes the same route."""
+
+    backend: str
+    autocast: torch.dtype | None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.backend == backends.REFERENCE
+
+    def kernels(self) -> Kernels:
+        return backends.kernels(self.backend, functools.partial(precision.operands, self.autocast))
 
 
-def refuse_second_derivative(*_: Any) -> None:
+def refuse_second_derivative(*_: object) -> None:
     raise RuntimeError(
         "scanfuse's kernels have no second derivative: "
         'run the forward pass under scanfuse.use_backend("reference")'
     )
 
 
-class Op:
-    """Calls a registered op. Where no graph is being captured it goes round torch.library's
-    autograd wrapper, which costs a small call more than its kernel does."""
-
-    def __init__(self, overload: Any) -> None:
-        self.overload = overload
-        self.recorded: Callable[..., Any] = overload
-
-    def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or torch._C._is_tracing():
-            return self.overload(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            return self.recorded(*arguments)
-        return self.unrecorded(*arguments)
-
-    def unrecorded(self, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            return self.overload(*arguments)
+def _by_name[R](function: Callable[..., R]) -> Callable[[dict[str, Any]], R]:
+    names = list(inspect.signature(function).parameters)
+    return lambda values: function(*[values[name] for name in names])
 
 
-def register(
-    family: str, schema: str, multiply_adds: Callable[..., int], kernel_optional: bool = False
-) -> Callable[[Callable[..., Any]], Op]:
-    """Makes a function the op `torch.ops.scanfuse.<its name>`.
+class Op[**P, R]:
+    """`torch.ops.scanfuse.<name>`. It is called with a route in place of the kernels."""
 
-    The schema starts with the op's main tensor and ends with `str backend`. The function gets,
-    in place of that name, the back end's kernels and whether to launch them. It checks its
-    arguments and allocates its results either way, and so is its own fake implementation.
-    Where the kernel is optional, the back end may be "reference", and the kernels are then None.
-    """
+    def __init__(
+        self,
+        steps: Steps[P, R],
+        kernel: str,
+        count: Callable[[dict[str, Any]], int],
+        kernel_optional: bool,
+        gradient_of: Parameters | None = None,
+    ) -> None:
+        self.steps, self.kernel, self.kernel_optional = steps, kernel, kernel_optional
+        self.name, self.count = steps.__name__.lstrip("_"), count
+        _, *types, (_, yielded) = typing.get_type_hints(steps).items()
+        self.inputs = Parameters({"route": Route, **dict(types)})
+        (result,) = typing.get_args(yielded)
+        self.outputs, self.result = Parameters.of_result(result), result
+        self.is_grouped = hasattr(result, "_fields")
+        self.returns = len(self.outputs.flat)
+        if gradient_of is not None:
+            self.returns = len(self.inputs.tensors() & gradient_of.tensors())
 
-    def decorate(function: Callable[..., Any]) -> Op:
-        name = function.__name__.lstrip("_")
+        schema = self.inputs.schema(self.returns)
+        _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        packet = getattr(torch.ops.scanfuse, self.name)
+        self.overload = packet.default
+        _library.impl(self.name, self._real, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, lambda *flat: self._start(flat)[0], lib=_library)
+        register_flop_formula(packet, get_raw=True)(
+            lambda *flat, out_val: 2 * count(self.inputs.named(flat))
+        )
+        OPS[self.name] = self
 
-        def kernels_of(backend: str) -> Any:
-            absent = kernel_optional and backend == backends.REFERENCE
-            return None if absent else backends.kernels(backend)
+    def choose(self, x: Tensor, backend: str | None = None, prefer: str | None = None) -> Route:
+        return Route(backends.choose(self.kernel, x, backend, prefer), precision.autocast_dtype(x))
 
-        def real(*arguments: Any) -> Any:
-            x, backend = arguments[0], arguments[-1]
-            if not kernel_optional or backend != backends.REFERENCE:
-                backends.require(backend, family, x)
-            if x.is_cpu and not is_autocast(x):
-                return function(*arguments[:-1], kernels_of(backend), True)
-            with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
-                return function(*arguments[:-1], kernels_of(backend), True)
+    def __call__(self, route: Route, *arguments: P.args, **keywords: P.kwargs) -> R:
+        flat = flatten((route, *arguments))
+        if is_captured() or (torch.is_grad_enabled() and any_requires_grad(*flat)):
+            results = self.overload(*flat, **keywords)
+        else:
+            with below_autograd():  # whose wrapper costs a small call more than its kernel does
+                results = self.overload(*flat, **keywords)
+        return self.result(**self.outputs.named(results)) if self.is_grouped else results
 
-        def fake(*arguments: Any) -> Any:
-            return function(*arguments[:-1], kernels_of(arguments[-1]), LAUNCH_ON_META)
+    def _start(self, flat: Sequence[Any]) -> tuple[Any, Iterator[R]]:
+        """The results, not yet filled; and the launches."""
+        route, *arguments = self.inputs.named(flat).values()
+        launches = self.steps(route.kernels(), *arguments)  # type: ignore[call-arg]
+        results: Any = next(launches)
+        if self.returns > 1:  # a schema cannot return None
+            results = flatten(results)
+            results += [None] * (self.returns - len(results))
+            results = tuple(flat[2].new_empty(0) if t is None else t for t in results)
+        return results, launches
 
-        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, real, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"scanfuse::{name}", fake, lib=_library)
-        packet = getattr(torch.ops.scanfuse, name)
-        MULTIPLY_ADDS[name] = multiply_adds
-        register_flop_formula(packet)(lambda *shapes, out_shape: 2 * multiply_adds(*shapes))
-        if name.endswith("_backward"):
-            torch.library.register_autograd(packet.default, refuse_second_derivative, lib=_library)
-        return Op(packet.default)
+    def run(self, *flat: Any) -> Any:
+        """Checks, allocates and launches, on whatever tensors the schema's arguments hold."""
+        results, launches = self._start(flat)
+        if flat[2].shape[0] > 0:
+            next(launches, None)
+        else:
+            for result in flatten([results]):
+                result.zero_()
+        return results
 
-    return decorate
+    def _real(self, *flat: Any) -> Any:
+        backend, _, x = flat[:3]
+        if not self.kernel_optional or backend != backends.REFERENCE:
+            backends.require(backend, self.kernel, x)
+        if x.is_cpu and not precision.is_autocast(x):
+            return self.run(*flat)
+        with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
+            return self.run(*flat)
+
+    def backward[**Q](
+        self, kernel: Callable[..., None], multiply_adds: Callable[..., int] | None = None
+    ) -> Callable[[Steps[Q, Gradients]], "Op[Q, Sequence[Tensor]]"]:
+        """Registers an op that yields a gradient for each tensor that it shares with this one.
+        For a None it returns an empty tensor. By default it counts twice this op."""
+
+        def decorate(steps: Steps[Q, Gradients]) -> Op[Q, Sequence[Tensor]]:
+            count = _by_name(multiply_adds) if multiply_adds else lambda a: 2 * self.count(a)
+            op: Any = Op(steps, kernel.__name__, count, self.kernel_optional, self.inputs)
+            torch.library.register_autograd(op.overload, refuse_second_derivative, lib=_library)
+            return op
+
+        return decorate
+
+    def gradient(self, keep_if: str | None = None) -> Callable[[Callable[..., Gradients]], None]:
+        """Registers the backward formula. It may name `route`, any input or output, and an output's
+        gradient by a leading d. Only what it names is kept. With `keep_if`, the outputs are None
+        unless that input is true."""
+        return lambda formula: _register_formula(self, formula, keep_if)
 
 
-def register_gradient(
-    op: Op,
-    backward: Callable[..., Sequence[Tensor | None]],
-    keep: Callable[[Any, Any], Sequence[Tensor | None]] = lambda inputs, output: (),
-) -> None:
-    """`backward(inputs, kept, *output gradients)` gives the gradients of the leading inputs.
+OPS: dict[str, Op[..., Any]] = {}
 
-    `keep(inputs, output)` picks the outputs that it needs.
-    """
+
+def register[**P, R](
+    kernel: Callable[..., None], multiply_adds: Callable[..., int], kernel_optional: bool = False
+) -> Callable[[Steps[P, R]], Op[P, R]]:
+    """A back end can run the op if it has `kernel`. If that is optional, so can the reference."""
+    return lambda steps: Op(steps, kernel.__name__, _by_name(multiply_adds), kernel_optional)
+
+
+def _register_formula(op: Op[..., Any], formula: Callable[..., Gradients], keep_if: Any) -> None:
+    names, call = inspect.signature(formula).parameters, _by_name(formula)
+    input_count = len(op.inputs.flat)
+    is_named = [
+        name in names
+        for parameters in (op.inputs, op.outputs)
+        for name, (_, place) in parameters.places.items()
+        for _ in range(place.start, place.stop)
+    ]
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.constants = [None if isinstance(a, Tensor) else a for a in inputs]
-        tensors = [a if isinstance(a, Tensor) else None for a in inputs]
-        ctx.save_for_backward(*tensors, *keep(inputs, output))
+        outputs = flatten([output])
+        if keep_if and not inputs[op.inputs.places[keep_if][1].start]:
+            outputs = [None] * len(outputs)
+        kept = [
+            v if named else None for v, named in zip((*inputs, *outputs), is_named, strict=True)
+        ]
+        ctx.constants = [None if isinstance(v, Tensor) else v for v in kept]
+        ctx.wanted = [isinstance(v, Tensor) and v.requires_grad for v in inputs]
+        ctx.save_for_backward(*[v if isinstance(v, Tensor) else None for v in kept])
         ctx.set_materialize_grads(False)
 
-    def run_forward(ctx: Any, *inputs: Any) -> Any:
-        output = op.unrecorded(*inputs)
-        setup_context(ctx, inputs, output)
-        return output
-
-    def run_backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.constants)
-        if not given(output_grads):
-            return (None,) * count
-        inputs = [c if t is None else t for c, t in zip(ctx.constants, saved, strict=False)]
-        grads = backward(inputs, saved[count:], *output_grads)
-        return (*grads, *[None] * (count - len(grads)))
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads: list[Tensor | None] = [None] * input_count
+        if any(dy is not None for dy in incoming):
+            pairs = zip(ctx.constants, ctx.saved_tensors, strict=True)
+            kept = [constant if tensor is None else tensor for constant, tensor in pairs]
+            values = op.inputs.named(kept) | op.outputs.named(kept[input_count:])
+            values |= {f"d{name}": dy for name, dy in op.outputs.named(incoming).items()}
+            for i, grad in enumerate(call(values), len(Route._fields)):
+                grads[i] = grad if ctx.wanted[i] else None
+        return tuple(grads)
 
     torch.library.register_autograd(
-        op.overload, run_backward, setup_context=setup_context, lib=_library
+        op.overload, backward, setup_context=setup_context, lib=_library
     )
-    methods = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
-    function: Any = type(op.overload.name(), (torch.autograd.Function,), methods)
-    op.recorded = function.apply
-
-
-def recomputed(composition: Callable[..., Any]) -> Callable[..., Sequence[Tensor | None]]:
-    """A backward that runs the op's plain PyTorch form again, and differentiates that."""
-
-    def backward(inputs: Any, kept: Any, *output_grads: Tensor | None) -> list[Tensor | None]:
-        again = torch.is_grad_enabled()
-        wanted = [a if isinstance(a, Tensor) and a.requires_grad else None for a in inputs[:-1]]
-        with torch.enable_grad():
-            # A view hides from autograd how one input depends on another.
-            leaves = [t if t is None else t.view_as(t) for t in wanted]
-            arguments = [a if t is None else t for a, t in zip(inputs, leaves, strict=False)]
-            results = in_full_precision(composition, *arguments)
-        results = results if isinstance(results, tuple) else (results,)
-        pairs = zip(results, output_grads, strict=True)
-        used = [(y, dy.to(y.dtype)) for y, dy in pairs if dy is not None and y.requires_grad]
-        if not used:
-            return []
-        outputs, incoming = zip(*used, strict=True)
-        grads = torch.autograd.grad(
-            outputs, given(leaves), incoming, create_graph=again, allow_unused=True
-        )
-        return spread(grads, leaves)
-
-    return backward
-
-
-def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def gradients_like(
-    tensors: Sequence[Tensor | None],
-    zeroed: bool = False,
-    memory_format: torch.memory_format = torch.preserve_format,
-) -> list[Any]:
-    make = torch.zeros_like if zeroed else torch.empty_like
-    return [None if t is None else make(t, memory_format=memory_format) for t in tensors]
-
-
-def given(tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    """A schema cannot return None, so a backward op returns only the gradients that exist…"""
-    return [t for t in tensors if t is not None]
-
-
-def spread(grads: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """…and this puts them back in their inputs' places."""
-    remaining = iter(grads)
-    return [None if t is None else next(remaining) for t in inputs]

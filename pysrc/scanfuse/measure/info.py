@@ -44,7 +44,10 @@ def info() -> dict[str, Any]:
         "devices": {name: describe(torch.device(name)) for name in devices},
         "instruction_sets": cpu.INSTRUCTION_SETS,
         "backends": {
-            name: {"kernels": sorted(backend.ops), "unavailable_because": backend.why_unavailable()}
+            name: {
+                "kernels": sorted(backends.kernel_names(name)),
+                "unavailable_because": backend.why_unavailable(),
+            }
             for name, backend in backends.BACKENDS.items()
         },
     }

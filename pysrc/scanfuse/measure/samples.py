@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from scanfuse.dispatch.torch_private import tree_flatten, tree_unflatten
 from scanfuse.models import MambaSR
 from scanfuse.models.mambasr import output_size
 from scanfuse.nn import FFTConv
 from scanfuse.ops import modulator
 from scanfuse.ops.cluster import functions as cluster
-from scanfuse.ops.conv import depthwise as window
+from scanfuse.ops.conv import depthwise
 from scanfuse.ops.conv.conv3x3 import conv3x3 as run_conv3x3
 from scanfuse.ops.conv.pointwise import pointwise as run_pointwise
 from scanfuse.ops.fourier import conv_block as fft_conv
@@ -65,7 +65,9 @@ def selective_scan_2d(
         "D": torch.randn(count * channels),
     }
     return Call(
-        "scan", scan_2d.selective_scan_2d, tensors | ({} if orders is None else {"orders": orders})
+        "scan_forward",
+        scan_2d.selective_scan_2d,
+        tensors | ({} if orders is None else {"orders": orders}),
     )
 
 
@@ -94,7 +96,7 @@ def selective_scan(
         last = "initial_state" in given
         return scan.selective_scan(**given, delta_softplus=softplus, return_last_state=last)
 
-    return Call("scan", run, tensors | {name: optional[name]() for name in extras})
+    return Call("scan_forward", run, tensors | {name: optional[name]() for name in extras})
 
 
 def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **settings: Any) -> Call:
@@ -116,20 +118,24 @@ def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **sett
         )
         return centroids, cluster.cluster_diffuse(centroids, assignment)
 
-    return Call("cluster", run, tensors)
+    return Call("cluster_match", run, tensors)
 
 
 def fourier_unit(shape: Shape = SMALL, outputs: int | None = None, bias: bool = True) -> Call:
     rows = 2 * (outputs or shape[1])
     tensors = {"x": _map(shape), "weight": _weight(rows, 2 * shape[1])}
     return Call(
-        "spectral", fourier.fourier_unit, tensors | ({"bias": torch.randn(rows)} if bias else {})
+        "fourier_forward",
+        fourier.fourier_unit,
+        tensors | ({"bias": torch.randn(rows)} if bias else {}),
     )
 
 
 def fft_conv_block(shape: Shape = SMALL) -> Call:
     return Call(
-        "spectral", fft_conv.fft_conv_block, {"x": _map(shape), **FFTConv(shape[1]).state_dict()}
+        "fourier_forward",
+        fft_conv.fft_conv_block,
+        {"x": _map(shape), **FFTConv(shape[1]).state_dict()},
     )
 
 
@@ -145,11 +151,11 @@ def gated_ffn(
     }
 
     def run(scale: Any = None, shift: Any = None, **given: Any) -> Tensor:
-        return window.gated_ffn(
+        return depthwise.gated_ffn(
             **given, norm=(scale, shift) if normed else None, residual=not outputs
         )
 
-    return Call("window", run, tensors | (_affine(shape[1]) if normed else {}))
+    return Call("depthwise_forward", run, tensors | (_affine(shape[1]) if normed else {}))
 
 
 def _affine(channels: int) -> dict[str, Tensor]:
@@ -159,14 +165,14 @@ def _affine(channels: int) -> dict[str, Tensor]:
 def depthwise_silu(shape: Shape = SMALL, wide: int = 35) -> Call:
     first = {"x": _map(shape), "in_weight": _weight(wide, shape[1]), "in_bias": torch.randn(wide)}
     second = {"weight": _weight(wide, 1, 3, 3), "bias": torch.randn(wide)}
-    return Call("window", window.depthwise_silu, first | second)
+    return Call("depthwise_forward", depthwise.depthwise_silu, first | second)
 
 
 def channel_norm(shape: Shape = SMALL, centred: bool = True) -> Call:
     def run(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return norm.channel_norm(x, scale, shift, centred=centred, eps=1e-5)
 
-    return Call("norm", run, {"x": _map(shape), **_affine(shape[1])})
+    return Call("channel_norm", run, {"x": _map(shape), **_affine(shape[1])})
 
 
 def norm_gate(shape: Shape = SMALL, wide: int = 35) -> Call:
@@ -218,7 +224,7 @@ def modulate(shape: Shape = SMALL) -> Call:
         x, squeeze, excite, spatial = given.values()
         return modulator.modulate(x, squeeze, excite, spatial, (first, bias), (second, bias), x)
 
-    return Call("modulator", run, tensors | {"bias": torch.randn(channels)})
+    return Call("modulator_gates", run, tensors | {"bias": torch.randn(channels)})
 
 
 def streamed_head(
@@ -246,7 +252,7 @@ def streamed_head(
         f"weight {i}": (w + 0.1 * w.abs().max().clamp(min=0.1) * torch.randn_like(w)).detach()
         for i, w in enumerate(weights)
     }
-    return Call("head", run, {"features": _map(shape), **named})
+    return Call("head_output", run, {"features": _map(shape), **named})
 
 
 CALLS: dict[str, Callable[..., Call]] = {

@@ -66,13 +66,14 @@ def selective_scan_2d(
     A: Tensor,
     D: Tensor | None = None,
     orders: Tensor | None = None,
+    merge: bool = True,
 ) -> Tensor:
     batch, channels, height, width = x.shape
     rank, states = dt_proj_weight.shape[2], A.shape[1]
     if orders is None:
         orders = four_directions(height, width, x.device)
     pixels = x.flatten(2)
-    total = torch.zeros_like(pixels)
+    total, apart = torch.zeros_like(pixels), []
     for k, order in enumerate(orders.unbind(-2)):
         index = order[..., None, :].expand(batch, channels, height * width)
         u = pixels.gather(2, index)
@@ -82,5 +83,8 @@ def selective_scan_2d(
         y, _ = selective_scan(
             u, dt_proj_weight[k] @ r, A[own], B, C, skip, None, dt_bias[k], delta_softplus=True
         )
-        total = total.scatter_add(2, index, y)
-    return total.unflatten(2, (height, width))
+        if merge:
+            total = total.scatter_add(2, index, y)
+        else:
+            apart.append(total.scatter_add(2, index, y))
+    return (total if merge else torch.stack(apart, 1)).unflatten(-1, (height, width))

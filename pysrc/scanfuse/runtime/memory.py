@@ -35,8 +35,7 @@ def reset_peak(device: torch.device) -> None:
 
 def release_freed() -> None:
     """Hands freed heap back to the system. A measurement would otherwise reuse it unseen."""
-    if backends.cpu.BUILT:
-        backends.cpu.free_idle_memory()
+    backends.cpu.free_idle_memory()
     ctypes.CDLL(None).malloc_trim(0)
 
 

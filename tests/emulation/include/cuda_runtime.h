@@ -37,6 +37,7 @@ inline void __syncthreads() { emulation::barrier->arrive_and_wait(); }
 using std::min;
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int index) {
   return index == 0 ? cudaSuccess : cudaErrorInvalidDevice;
 }

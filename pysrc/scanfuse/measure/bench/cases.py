@@ -122,7 +122,7 @@ class Case:
 
 
 def _scan_backend(device: torch.device) -> str:
-    return backends.choose("scan", torch.empty(0, device=device))
+    return backends.choose("scan_forward", torch.empty(0, device=device))
 
 
 def _without_orders(orders: Tensor, **tensors: Any) -> Tensor:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from scanfuse.dispatch.torch_private import compiler_failure
 from scanfuse.measure.bench.cases import COMPILED, OURS, Case, Run
 from scanfuse.measure.samples import Shape
 from scanfuse.runtime import memory, processes
@@ -101,7 +102,7 @@ def time_case(case: Case, device: torch.device, limit: float, compiled: bool) ->
                 run = prepare(case.shape)
                 run()
                 timing.peak_bytes, runs[name] = cost(run, device)[1], run
-            except (torch.OutOfMemoryError, torch._dynamo.exc.BackendCompilerFailed) as error:
+            except (torch.OutOfMemoryError, compiler_failure()) as error:
                 timing.skipped = str(error).splitlines()[0]
         began = time.perf_counter()
         for done in itertools.count():

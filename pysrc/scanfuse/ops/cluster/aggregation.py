@@ -1,24 +1,28 @@
-"""The registered op under `cluster_aggregate`, and its gradient. The algebra is in clustering."""
+"""The registered op under `cluster_aggregate`, and its gradient. `algebra` does the work."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import ALL_DTYPES, check, check_map, check_matrix, check_positive
 from scanfuse.dispatch.layout import new_map, pixel_count, pixels
-from scanfuse.dispatch.registry import register, register_gradient
+from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.cluster.algebra import Clustering, Inputs, Kept, split_last
 
-_INPUTS = (
-    "Tensor x, Tensor alpha, Tensor beta, Tensor? key, Tensor? key_bias, Tensor? value,"
-    " Tensor? value_bias, Tensor? anchors, int heads, int fold, int rows, int columns, bool soft"
-)
-_INPUT_COUNT = len(Inputs._fields)
-_KEPT = ", ".join(f"Tensor {name}" for name in Kept._fields)
+type Kind = tuple[tuple[int, ...], torch.dtype]
 
 
-def _check_projection(name: str, weight: Any, bias: Any, x: Tensor, heads: int) -> int:
+class Result(NamedTuple):
+    centroids: Tensor
+    kept: Kept
+
+
+def _check_projection(
+    name: str, weight: Tensor | None, bias: Tensor | None, x: Tensor, heads: int
+) -> int:
     channels = x.shape[1]
     if weight is not None or bias is not None:
         channels = check_matrix(f"{name}'s weight", weight, "heads·d", channels, x)
@@ -44,11 +48,11 @@ def check_inputs(given: Inputs) -> tuple[int, int]:
     return keys, _check_projection("value", given.value, given.value_bias, x, heads)
 
 
-def _kept_types(given: Inputs) -> list[tuple[tuple[int, ...], torch.dtype]]:
+def _kept_types(given: Inputs) -> list[Kind]:
     (batch, channels, *sides), heads, count = given.x.shape, given.heads, given.rows * given.columns
     scores, soft = heads * count if given.soft else heads, given.soft
 
-    def planes(number: int, dtype: torch.dtype = torch.float32) -> Any:
+    def planes(number: int, dtype: torch.dtype = torch.float32) -> Kind:
         return (batch, number, *sides), dtype
 
     chosen = planes(scores if soft else 0), planes(0 if soft else heads, torch.int32)
@@ -60,60 +64,59 @@ def _centroids_shape(given: Inputs, depth: int) -> tuple[int, ...]:
     return given.x.shape[0], given.heads, given.fold**2, given.rows * given.columns, depth
 
 
-def _multiply_adds(*shapes: Any) -> int:
-    given, (x, _, _, key) = Inputs._make(shapes[:_INPUT_COUNT]), shapes[:4]
-    rows = given.heads * given.rows * given.columns
-    per_channel = (key[0] if key else 0) + rows + (rows if given.soft else given.heads)
-    return pixel_count(x) * x[1] * per_channel
+def _multiply_adds(given: Inputs) -> int:
+    rows, keys = (
+        given.heads * given.rows * given.columns,
+        0 if given.key is None else len(given.key),
+    )
+    return (
+        pixel_count(given.x)
+        * given.x.shape[1]
+        * (keys + rows + (rows if given.soft else given.heads))
+    )
 
 
-@register("cluster", f"({_INPUTS}, str backend) -> (Tensor centroids, {_KEPT})", _multiply_adds)
-def cluster_aggregate(*arguments: Any) -> tuple[Tensor, ...]:
-    given, (kernels, launch) = Inputs._make(arguments[:-2]), arguments[-2:]
+@register(Kernels.cluster_match, _multiply_adds)
+def cluster_aggregate(kernels: Kernels, given: Inputs) -> Iterator[Result]:
     centroids = given.x.new_empty(_centroids_shape(given, check_inputs(given)[1]))
     kept = Kept._make(
         [given.x.new_empty(shape, dtype=dtype) for shape, dtype in _kept_types(given)]
     )
-    if launch and given.x.shape[0] > 0:
-        Clustering(given, kept, kernels).forward(centroids)
-    return centroids, *kept
+    yield Result(centroids, kept)
+    Clustering(given, kept, kernels).forward(centroids)
 
 
-@register(
-    "cluster",
-    f"({_INPUTS}, {_KEPT}, Tensor dcentroids, Tensor? dscores, str backend) -> Tensor[]",
-    lambda *shapes: 2 * _multiply_adds(*shapes),
-)
-def _cluster_aggregate_backward(*arguments: Any) -> list[Tensor]:
-    """The gradients of x, alpha and beta; and of the key and the value, each with its bias."""
-    given, kept = Inputs._make(arguments[:_INPUT_COUNT]), Kept._make(arguments[_INPUT_COUNT:-4])
-    x, depths, (dcentroids, dscores, kernels, launch) = given.x, check_inputs(given), arguments[-4:]
+@cluster_aggregate.backward(Kernels.cluster_keys_backward)
+def _cluster_aggregate_backward(
+    kernels: Kernels, given: Inputs, kept: Kept, dcentroids: Tensor, dscores: Tensor | None
+) -> Iterator[Gradients]:
+    x, depths = given.x, check_inputs(given)
     for name, tensor, (shape, dtype) in zip(kept._fields, kept, _kept_types(given), strict=True):
         check(name, tensor, shape, like=x, dtypes=(dtype,))
     check("dcentroids", dcentroids, _centroids_shape(given, depths[1]), like=x)
     check("dscores", dscores, kept.gates.shape, like=x, dtypes=(torch.float32,), optional=True)
-    dx = new_map(x, x.shape[1], torch.float32)
-    shapes = (
-        given.alpha.shape,
-        given.beta.shape,
-        *[(given.heads * d, x.shape[1] + 1) for d in depths],
+    parameters = given.alpha, given.beta, given.key, given.key_bias, given.value, given.value_bias
+    dx, grads = (
+        new_map(x, x.shape[1]),
+        [t if t is None else t.new_empty(t.shape) for t in parameters],
     )
-    if not launch or x.shape[0] == 0:
-        return [dx.to(x.dtype), *[dx.new_zeros(shape) for shape in shapes]]
+    yield dx, *grads
+    total = dx if dx.dtype == torch.float32 else new_map(x, x.shape[1], torch.float32)
     clustering = Clustering(given, Kept._make([t.contiguous() for t in kept]), kernels)
-    grads = clustering.backward(pixels(dx), dcentroids, dscores)
-    return [dx.to(x.dtype), *[grad.view(shape) for grad, shape in zip(grads, shapes, strict=True)]]
+    dalpha, dbeta, dkey, dvalue = clustering.backward(pixels(total), dcentroids, dscores)
+    for grad, found in zip(
+        grads, (dalpha, dbeta, *split_last(dkey), *split_last(dvalue)), strict=True
+    ):
+        if grad is not None:
+            grad.view(found.shape).copy_(found)
+    dx.copy_(total)
 
 
-def _gradient(inputs: Any, kept: Any, dcentroids: Any, dgates: Any, dshares: Any, *_: Any) -> Any:
-    given = Inputs._make(inputs[:-1])
+@cluster_aggregate.gradient()
+def _gradient(
+    route: Route, given: Inputs, kept: Kept, dcentroids: Tensor | None, dkept: Kept
+) -> Gradients:
     if dcentroids is None:
         dcentroids = given.x.new_zeros(_centroids_shape(given, check_inputs(given)[1]))
-    incoming = dcentroids, dshares if given.soft else dgates
-    *grads, dkey, dvalue = _cluster_aggregate_backward(*given, *kept, *incoming, inputs[-1])
-    for grad, tensor in zip((*split_last(dkey), *split_last(dvalue)), inputs[3:7], strict=True):
-        grads.append(None if tensor is None else grad.view_as(tensor))
-    return grads
-
-
-register_gradient(cluster_aggregate, _gradient, keep=lambda _, output: output[1:])
+    dscores = dkept.shares if given.soft else dkept.gates
+    return _cluster_aggregate_backward(route, given, kept, dcentroids, dscores)

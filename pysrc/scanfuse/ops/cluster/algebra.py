@@ -8,13 +8,14 @@ A kernel's matrices are (batch, fold², heads·K, C + 1). Between kernels they a
 (heads, batch·fold²·K, C + 1).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.layout import matrix, pixels
+from scanfuse.dispatch.torch_private import softmax_backward
 from scanfuse.ops.cluster import regions
 from scanfuse.reference.cluster import MEAN_COSINE_FLOOR, NORM_FLOOR
 
@@ -51,7 +52,7 @@ def split_last(points: Tensor) -> tuple[Tensor, Tensor]:
     return points.narrow(-1, 0, points.shape[-1] - 1), points.select(-1, -1)
 
 
-def _joined(weight: Any, bias: Any, x: Tensor, heads: int) -> Tensor:
+def _joined(weight: Tensor | None, bias: Tensor | None, x: Tensor, heads: int) -> Tensor:
     """(heads, d, C + 1)"""
     if weight is None:
         joined = torch.eye(x.shape[1], x.shape[1] + 1, dtype=torch.float32, device=x.device)
@@ -87,7 +88,9 @@ class Clustering:
         by_head = centroids.transpose(0, 1)
         by_head.copy_(torch.bmm(self._centroids()[0], self.value.mT).view(by_head.shape))
 
-    def backward(self, dx: Tensor, dcentroids: Tensor, dscores: Any) -> tuple[Tensor, ...]:
+    def backward(
+        self, dx: Tensor, dcentroids: Tensor, dscores: Tensor | None
+    ) -> tuple[Tensor, ...]:
         """Fills dx. Returns the gradients of alpha, beta, and the joined key and value."""
         kept, fold, (centroids, totals) = self.kept, self.given.fold, self._centroids()
         incoming = dcentroids.float().transpose(0, 1).reshape(*centroids.shape[:2], -1)
@@ -196,7 +199,7 @@ class Clustering:
             torch.softmax(self._by_centroid(logits), 2, out=self._by_centroid(kept.shares))
         logits.add_(self.given.beta).sigmoid_()
 
-    def _score_backward(self, dgates: Tensor, dscores: Any) -> tuple[Tensor, ...]:
+    def _score_backward(self, dgates: Tensor, dscores: Tensor | None) -> tuple[Tensor, ...]:
         """The gradients of the cosines, which take the gates' place, and of alpha and beta."""
         kept, soft, by_pixel = self.kept, self.given.soft, self.regions.by_pixel
         if dscores is not None and not soft:
@@ -205,7 +208,7 @@ class Clustering:
         dbeta = dlogits.sum()
         if dscores is not None and soft:
             planes = self._by_centroid(dscores), self._by_centroid(kept.shares)
-            self._by_centroid(dlogits).add_(torch._softmax_backward_data(*planes, 2, torch.float32))
+            self._by_centroid(dlogits).add_(softmax_backward(*planes, 2))
         dscales = self._region_means(dlogits * kept.cosines).mul_(self.regions.counts)
         if not soft:
             return dlogits.mul_(by_pixel(self.alpha)), dscales.sum_to_size(self.alpha.shape), dbeta

@@ -35,7 +35,7 @@ class Assignment(NamedTuple):
     indices: Tensor | None = None
 
 
-def _as_tensor(value: Any, x: Tensor) -> Any:
+def _as_tensor(value: Tensor | float, x: Tensor) -> Any:
     if not isinstance(value, int | float) or not isinstance(x, Tensor):
         return value
     return x.new_full((), value, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -86,16 +86,16 @@ def cluster_aggregate(
     given = Inputs(*tensors, heads, fold, *centroids, soft)
     if not are_tensors(*tensors):
         aggregation.check_inputs(given)
-    backend = backends.choose("cluster", x, backend)
-    if backend == backends.REFERENCE:
+    route = aggregation.cluster_aggregate.choose(x, backend)
+    if route.is_reference:
         aggregation.check_inputs(given)
         settings = heads, fold, centroids, soft
         result, *chosen = in_full_precision(reference.cluster_aggregate, *tensors, *settings)
         return result.to(x.dtype), Assignment(*chosen)
-    result, gates, shares, indices, *_ = aggregation.cluster_aggregate(*given, backend)
+    result, kept = aggregation.cluster_aggregate(route, given)
     if soft:
-        return result, Assignment(shares.unflatten(1, (heads, centroids[0] * centroids[1])))
-    return result, Assignment(gates, indices)
+        return result, Assignment(kept.shares.unflatten(1, (heads, centroids[0] * centroids[1])))
+    return result, Assignment(kept.gates, kept.indices)
 
 
 def cluster_diffuse(
@@ -122,14 +122,14 @@ def cluster_diffuse(
     check(
         "assignment's indices", indices, scores.shape, like=weights, dtypes=integers, optional=True
     )
-    backend = backends.choose("cluster", weights, backend)
-    if backend == backends.REFERENCE:
+    route = diffusion.cluster_diffuse.choose(weights, backend)
+    if route.is_reference:
         result = in_full_precision(reference.cluster_diffuse, weights, scores, indices, fold)
         return result.to(weights.dtype)
     if indices is not None and indices.dtype == torch.int64:
         indices = indices.clamp(-1, centroids).int()
     planes = scores.flatten(1, 2) if indices is None else scores
-    return diffusion.cluster_diffuse(weights, planes.float(), indices, backend)
+    return diffusion.cluster_diffuse(route, weights, planes.float(), indices)
 
 
 def _project_heads(weights: Tensor, projection: Tensor) -> Tensor:

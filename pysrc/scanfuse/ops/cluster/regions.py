@@ -4,8 +4,8 @@ Along an axis, a region's K boxes are spans: (fold, K, 2) starts and ends.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Regions(NamedTuple):
         return grid.index_select(3, self.owners[1]).index_select(2, self.owners[0])
 
 
-def _cached_on_cpu(make: Callable[..., Any]) -> Callable[..., Any]:
+def _cached_on_cpu[R](make: Callable[..., R]) -> Callable[..., R]:
     """On a GPU, a captured graph could outlive the cache's tensors."""
     cached = functools.lru_cache(64)(make)
     return lambda device, *sizes: (cached if device.type == "cpu" else make)(device, *sizes)
@@ -41,14 +41,16 @@ def _edges(size: int, fold: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return edges[:-1], edges.diff(dim=0)
 
 
-def sizes(device: torch.device, sides: Any, fold: int) -> Tensor:
+def sizes(device: torch.device, sides: Sequence[int], fold: int) -> Tensor:
     """(fold²,): each region's pixel count."""
     heights, widths = (_edges(side, fold, device)[1] for side in sides)
     return (heights * widths.T).flatten().float()
 
 
 @_cached_on_cpu
-def pooled_spans(device: torch.device, sides: Any, fold: int, rows: int, columns: int) -> Spans:
+def pooled_spans(
+    device: torch.device, sides: Sequence[int], fold: int, rows: int, columns: int
+) -> Spans:
     """The bins of an adaptive average pool, by rows."""
     k = torch.arange(rows * columns, device=device)
 
@@ -60,7 +62,7 @@ def pooled_spans(device: torch.device, sides: Any, fold: int, rows: int, columns
     return spans(sides[0], k // columns, rows), spans(sides[1], k % columns, columns)
 
 
-def sampled_spans(sides: Any, fold: int, positions: Tensor) -> Spans:
+def sampled_spans(sides: Sequence[int], fold: int, positions: Tensor) -> Spans:
     """Clipped 3×3 windows, at (K, 2) fractions of a region."""
 
     def spans(side: int, fractions: Tensor) -> Tensor:
@@ -73,7 +75,7 @@ def sampled_spans(sides: Any, fold: int, positions: Tensor) -> Spans:
 
 
 @_cached_on_cpu
-def regions(device: torch.device, sides: Any, fold: int) -> Regions:
+def regions(device: torch.device, sides: Sequence[int], fold: int) -> Regions:
     rows, columns = (((torch.arange(side, device=device) + 1) * fold - 1) // side for side in sides)
     whole, counts = pooled_spans(device, sides, fold, 1, 1), sizes(device, sides, fold)[:, None]
     return Regions(whole, counts.clamp(min=1)[:, None], counts.sign(), (rows, columns))
@@ -86,5 +88,7 @@ def first_twins(spans: Spans) -> Tensor:
 
 
 @_cached_on_cpu
-def pooled_twins(*pool: Any) -> Tensor:
-    return first_twins(pooled_spans(*pool))
+def pooled_twins(
+    device: torch.device, sides: Sequence[int], fold: int, rows: int, columns: int
+) -> Tensor:
+    return first_twins(pooled_spans(device, sides, fold, rows, columns))

@@ -1,25 +1,21 @@
 """A 3×3 convolution with its bias, residual and ReLU in the same pass. Without a kernel it is
 PyTorch's own, in the input's dtype or autocast's."""
 
-import math
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from scanfuse import backends
 from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import check, check_beside, check_map, check_positive
+from scanfuse.dispatch.gradients import before_relu
 from scanfuse.dispatch.layout import new_map, pixel_count, pixels
 from scanfuse.dispatch.precision import like
-from scanfuse.dispatch.registry import given, gradients_like, register, register_gradient, spread
-from scanfuse.ops.conv.pointwise import before_relu, output_if_relu
+from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import conv as reference
 
-_INPUTS = "Tensor x, Tensor weight, Tensor? bias"
 
-
-def _check(x: Any, weight: Any, bias: Any) -> int:
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
     """Returns the number of outputs."""
     check_map("x", x)
     check("weight", weight, ("outputs", x.shape[1], 3, 3), like=x)
@@ -28,60 +24,62 @@ def _check(x: Any, weight: Any, bias: Any) -> int:
     return outputs
 
 
-def _multiply_adds(x: Any, weight: Any, *_: Any) -> int:
-    return pixel_count(x) * math.prod(weight)
-
-
-@register(
-    "conv3x3", f"({_INPUTS}, Tensor? residual, bool relu, str backend) -> Tensor", _multiply_adds
-)
-def _conv3x3(*arguments: Any) -> Tensor:
-    x, weight, bias, residual, relu, kernels, launch = arguments
+@register(Kernels.conv3x3, lambda x, weight: pixel_count(x) * weight.numel())
+def _conv3x3(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    relu: bool,
+) -> Iterator[Tensor]:
     outputs = _check(x, weight, bias)
     check_beside("residual", residual, x, outputs)
-    y = new_map(x, outputs)
-    if launch and x.shape[0] > 0:
-        kernels.conv3x3(
-            pixels(y), pixels(x), weight.flatten(2), bias, pixels(residual), relu, False
-        )
-    return y
+    yield (y := new_map(x, outputs))
+    kernels.conv3x3(pixels(y), pixels(x), weight.flatten(2), bias, pixels(residual), relu, False)
 
 
-def input_gradient(dx: Tensor, dy: Tensor, weight: Tensor, more: Any, kernels: Kernels) -> None:
+def input_gradient(
+    dx: Tensor, dy: Tensor, weight: Tensor, more: Tensor | None, kernels: Kernels
+) -> None:
     """On a kernel's maps. `more` is added to it, and may be dx."""
     kernels.conv3x3(dx, dy, weight.flatten(2).transpose(0, 1), None, more, False, True)
 
 
-@register(
-    "conv3x3",
-    f"({_INPUTS}, Tensor dy, bool of_x, bool of_weights, str backend) -> Tensor[]",
-    lambda x, weight, bias, dy, of_x, of_weights, _: (
-        (of_x + of_weights) * _multiply_adds(x, weight)
-    ),
+@_conv3x3.backward(
+    Kernels.conv3x3_backward,
+    lambda x, weight, of_x, of_weights: (of_x + of_weights) * pixel_count(x) * weight.numel(),
 )
-def _conv3x3_backward(*arguments: Any) -> list[Tensor]:
-    x, weight, bias, dy, of_x, of_weights, kernels, launch = arguments
+def _conv3x3_backward(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dy: Tensor,
+    of_x: bool,
+    of_weights: bool,
+) -> Iterator[Gradients]:
     outputs = _check(x, weight, bias)
     check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
-    dx, dweight, dbias = new_map(x, x.shape[1]) if of_x else None, None, None
-    if of_weights:
-        dweight, dbias = gradients_like([weight, bias], x.shape[0] == 0, torch.contiguous_format)
-    if launch and x.shape[0] > 0 and dx is not None:
+    dx = new_map(x, x.shape[1]) if of_x else None
+    dweight = weight.new_empty(weight.shape) if of_weights else None
+    dbias = torch.empty_like(bias) if of_weights and bias is not None else None
+    yield dx, dweight, dbias
+    if dx is not None:
         input_gradient(pixels(dx), pixels(dy), weight, None, kernels)
-    if launch and x.shape[0] > 0 and dweight is not None:
+    if dweight is not None:
         kernels.conv3x3_backward(dweight.flatten(2), dbias, pixels(x), pixels(dy))
-    return given([dx, dweight, dbias])
 
 
-def _gradient(inputs: Any, kept: Any, dy: Tensor) -> list[Tensor | None]:
-    x, weight, bias, residual, _, backend = inputs
-    dy, of_weights = before_relu(dy, kept[0]), any(t.requires_grad for t in given([weight, bias]))
-    grads = _conv3x3_backward(x, weight, bias, dy, x.requires_grad, of_weights, backend)
-    wanted = [x if x.requires_grad else None, *([weight, bias] if of_weights else [None, None])]
-    return [*spread(grads, wanted), None if residual is None else dy]
-
-
-register_gradient(_conv3x3, _gradient, keep=output_if_relu)
+@_conv3x3.gradient(keep_if="relu")
+def _gradient(
+    route: Route, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor | None, dy: Tensor
+) -> Gradients:
+    dy, of_weights = (
+        before_relu(dy, y),
+        weight.requires_grad or (bias is not None and bias.requires_grad),
+    )
+    return *_conv3x3_backward(route, x, weight, bias, dy, x.requires_grad, of_weights), dy
 
 
 def conv3x3(
@@ -94,7 +92,7 @@ def conv3x3(
     prefer: str | None = None,
 ) -> Tensor:
     """`relu(conv3×3(x) + residual)`, padded with zeros."""
-    backend = backends.choose("conv3x3", x, preferred=prefer)
-    if backend == backends.REFERENCE:
+    route = _conv3x3.choose(x, prefer=prefer)
+    if route.is_reference:
         return reference.conv3x3(x, *like(x, weight, bias, residual, relu))
-    return _conv3x3(x, weight, bias, residual, relu, backend)
+    return _conv3x3(route, x, weight, bias, residual, relu)

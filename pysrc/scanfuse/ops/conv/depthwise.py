@@ -4,29 +4,23 @@ One kernel does both, on a window of rows, so that the wide tensor is never stor
 pass recomputes it.
 """
 
-import math
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from scanfuse import backends
-from scanfuse.backends.signatures import DepthwiseWeights, Norm
+from scanfuse.backends.signatures import DepthwiseWeights, Kernels, Norm
 from scanfuse.dispatch.checks import are_tensors, as_affine, check, check_map, check_matrix
+from scanfuse.dispatch.gradients import gradients_like
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.dispatch.precision import in_full_precision
-from scanfuse.dispatch.registry import given, gradients_like, register, register_gradient, spread
-from scanfuse.ops.norm.channel import check_norm
+from scanfuse.dispatch.registry import Gradients, Route, register
+from scanfuse.ops.norm.channel import check_norm, new_norm_gradients
 from scanfuse.reference import depthwise as reference
 from scanfuse.reference.norm import RMS_EPS
 
-_INPUTS = (
-    "Tensor x, Tensor in_weight, Tensor? in_bias, Tensor depthwise, Tensor? depthwise_bias, "
-    "Tensor? out_weight, Tensor? norm_weight, Tensor? norm_bias, bool residual"
-)
 
-
-def _check(x: Any, weights: DepthwiseWeights, norm: Norm, residual: bool) -> int:
+def _check(x: Tensor, weights: DepthwiseWeights, norm: Norm, residual: bool) -> int:
     """Returns the number of output channels."""
     check_map("x", x)
     wide = check_matrix("in_weight", weights.in_weight, "2·E", x.shape[1], x)
@@ -34,7 +28,7 @@ def _check(x: Any, weights: DepthwiseWeights, norm: Norm, residual: bool) -> int
     check("depthwise_weight", weights.depthwise, (wide, 1, 3, 3), like=x)
     check("depthwise_bias", weights.depthwise_bias, (wide,), like=x, optional=True)
     if norm.weight is not None or norm.bias is not None:
-        check_norm("norm", norm.weight, norm.bias, x)
+        check_norm("norm", norm, x)
     if weights.out_weight is None:
         if residual:
             raise ValueError("residual needs an out_weight, got None")
@@ -45,68 +39,64 @@ def _check(x: Any, weights: DepthwiseWeights, norm: Norm, residual: bool) -> int
     return check_matrix("out_weight", weights.out_weight, outputs, wide // 2, x)
 
 
-def _kernel_view(weights: Any) -> DepthwiseWeights:
+def _kernel_view(weights: DepthwiseWeights) -> DepthwiseWeights:
     expand, bias, taps, taps_bias, project = weights
     return DepthwiseWeights(matrix(expand), bias, matrix(taps), taps_bias, matrix(project))
 
 
-def _multiply_adds(x: Any, expand: Any, _: Any, taps: Any, __: Any, out: Any, *___: Any) -> int:
-    return pixel_count(x) * sum(math.prod(w) for w in (expand, taps, out) if w is not None)
+def _multiply_adds(x: Tensor, weights: DepthwiseWeights) -> int:
+    matrices = weights.in_weight, weights.depthwise, weights.out_weight
+    return pixel_count(x) * sum(w.numel() for w in matrices if w is not None)
 
 
-@register("window", f"({_INPUTS}, str backend) -> Tensor", _multiply_adds)
-def _window(*arguments: Any) -> Tensor:
-    x, *tensors, norm_weight, norm_bias, residual, kernels, launch = arguments
-    weights, norm = DepthwiseWeights(*tensors), Norm(norm_weight, norm_bias, False, RMS_EPS)
-    y = new_map(x, _check(x, weights, norm, residual))
-    if launch and x.shape[0] > 0:
-        kernels.depthwise_forward(pixels(y), pixels(x), norm, _kernel_view(weights), residual)
-    return y
+@register(Kernels.depthwise_forward, _multiply_adds)
+def _depthwise(
+    kernels: Kernels, x: Tensor, weights: DepthwiseWeights, norm: Norm, residual: bool
+) -> Iterator[Tensor]:
+    yield (y := new_map(x, _check(x, weights, norm, residual)))
+    kernels.depthwise_forward(pixels(y), pixels(x), norm, _kernel_view(weights), residual)
 
 
-@register(
-    "window",
-    f"({_INPUTS}, Tensor dy, str backend) -> Tensor[]",
-    lambda *shapes: 2 * _multiply_adds(*shapes),
-)
-def _depthwise_backward(*arguments: Any) -> list[Tensor]:
-    x, *tensors, residual, dy, kernels, launch = arguments
-    weights, norm = DepthwiseWeights(*tensors[:5]), Norm(tensors[5], tensors[6], False, RMS_EPS)
+@_depthwise.backward(Kernels.depthwise_backward)
+def _depthwise_backward(
+    kernels: Kernels, x: Tensor, weights: DepthwiseWeights, norm: Norm, residual: bool, dy: Tensor
+) -> Iterator[Gradients]:
     outputs = _check(x, weights, norm, residual)
     check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
-    dx = new_map(x, x.shape[1])
-    grads = gradients_like(tensors, x.shape[0] == 0, torch.contiguous_format)
-    if launch and x.shape[0] > 0:
-        x, dy, result = pixels(x), pixels(dy), pixels(dx)
-        weights, dweights = _kernel_view(weights), _kernel_view(grads[:5])
-        if norm.weight is None:
-            kernels.depthwise_backward(result, dweights, x, weights, dy)
-            if residual:
-                result += dy
-        else:
-            normed, dnormed = (torch.empty_like(result, dtype=torch.float32) for _ in range(2))
-            kernels.channel_norm(normed, x, norm)
-            kernels.depthwise_backward(dnormed, dweights, normed, weights, dy)
-            extra = dy if residual else None
-            kernels.channel_norm_backward(result, *grads[5:], x, norm, dnormed, extra)
-    return given([dx, *grads])
+    dx, dweights = new_map(x, x.shape[1]), gradients_like(weights, torch.contiguous_format)
+    dnorm = None if norm.weight is None else new_norm_gradients(norm)
+    yield dx, *dweights, *(dnorm or ())
+    x, dy, dx = pixels(x), pixels(dy), pixels(dx)
+    weights, dweights = _kernel_view(weights), _kernel_view(dweights)
+    if dnorm is None:
+        kernels.depthwise_backward(dx, dweights, x, weights, dy)
+        if residual:
+            dx += dy
+    else:
+        normed, dnormed = (torch.empty_like(dx, dtype=torch.float32) for _ in range(2))
+        kernels.channel_norm(normed, x, norm)
+        kernels.depthwise_backward(dnormed, dweights, normed, weights, dy)
+        kernels.channel_norm_backward(dx, *dnorm, x, norm, dnormed, dy if residual else None)
 
 
-register_gradient(
-    _window,
-    lambda inputs, _, dy: spread(_depthwise_backward(*inputs[:-1], dy, inputs[-1]), inputs[:-2]),
-)
+@_depthwise.gradient()
+def _gradient(
+    route: Route, x: Tensor, weights: DepthwiseWeights, norm: Norm, residual: bool, dy: Tensor
+) -> Gradients:
+    return _depthwise_backward(route, x, weights, norm, residual, dy)
 
 
 def depthwise_silu(
     x: Tensor, in_weight: Tensor, in_bias: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     """`SiLU(depthwise(conv1×1(x)))`. The kernel is for 3×3; other sizes run in plain PyTorch."""
-    backend = backends.choose("window", x)
-    if backend == backends.REFERENCE or weight.shape[-1] != 3:
+    route = _depthwise.choose(x)
+    if route.is_reference or weight.shape[-1] != 3:
         y = in_full_precision(reference.depthwise_silu, x, in_weight, in_bias, weight, bias)
         return y.to(x.dtype)
-    return _window(x, in_weight, in_bias, weight, bias, None, None, None, False, backend)
+    return _depthwise(
+        route, x, DepthwiseWeights(in_weight, in_bias, weight, bias, None), Norm(), False
+    )
 
 
 def gated_ffn(
@@ -140,9 +130,9 @@ def gated_ffn(
         raise TypeError("out_weight must be a tensor, got None")
     if not are_tensors(x, *weights, *affine):
         _check(x, weights, Norm(*affine), residual)
-    backend = backends.choose("window", x, backend)
-    if backend != backends.REFERENCE:
-        return _window(x, *weights, *affine, residual, backend)
+    route = _depthwise.choose(x, backend)
+    if not route.is_reference:
+        return _depthwise(route, x, weights, Norm(*affine, False, RMS_EPS), residual)
     _check(x, weights, Norm(*affine), residual)
     arguments = x, in_weight, depthwise_weight, out_weight, *affine, residual
     return in_full_precision(reference.gated_ffn, *arguments).to(x.dtype)

@@ -3,9 +3,8 @@
 Where the convolutions have kernels the block is one registered op. Elsewhere they are PyTorch's.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +12,10 @@ from torch import Tensor
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels, Term
 from scanfuse.dispatch.checks import are_tensors, check, check_map
+from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.dispatch.precision import in_full_precision
-from scanfuse.dispatch.registry import gradients_like, needs_grad, register, register_gradient
+from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.cluster.regions import regions
 from scanfuse.ops.conv.conv3x3 import conv3x3, input_gradient
 from scanfuse.ops.conv.pointwise import pointwise
@@ -39,15 +39,34 @@ def _shapes(channels: int) -> dict[str, tuple[int, ...]]:
 
 
 WEIGHT_NAMES = tuple(_shapes(2))
-_INPUTS = (
-    "Tensor x, Tensor first, Tensor first_bias, Tensor second, Tensor second_bias, Tensor conv1,"
-    " Tensor unit, Tensor conv2, Tensor conv3, Tensor eca"
-)
-# v is u + fourier_unit(u), and the means are those of s.
-_KEPT = "Tensor hidden, Tensor s, Tensor u, Tensor v, Tensor means"
 
 
-def _check(x: Any, weights: Sequence[Any]) -> None:
+class Weights(NamedTuple):
+    first: Tensor
+    first_bias: Tensor
+    second: Tensor
+    second_bias: Tensor
+    conv1: Tensor
+    unit: Tensor
+    conv2: Tensor
+    conv3: Tensor
+    eca: Tensor
+
+
+class Kept(NamedTuple):
+    hidden: Tensor
+    s: Tensor
+    u: Tensor
+    v: Tensor  # u + fourier_unit(u)
+    means: Tensor  # of s
+
+
+class Result(NamedTuple):
+    y: Tensor
+    kept: Kept  # with empty maps, unless they were asked for
+
+
+def _check(x: Tensor, weights: Weights) -> None:
     check_map("x", x)
     if x.shape[1] < 2:
         raise ValueError(f"x must have at least 2 channels, got {x.shape[1]}")
@@ -80,37 +99,37 @@ def _fold(conv2: Tensor, conv3: Tensor, kernels: Kernels) -> Tensor:
     return folded
 
 
-def _multiply_adds(x: Any, first: Any, _: Any, second: Any, __: Any, *rest: Any) -> int:
-    conv1, unit, conv2 = rest[:3]
-    per_pixel = sum(math.prod(w) for w in (first, second, conv1, conv2)) + x[1] * x[1]
-    return pixel_count(x) * per_pixel + fourier.multiply_adds((x[0], conv1[0], *x[2:]), unit)
+def _multiply_adds(x: Tensor, weights: Weights) -> int:
+    batch, channels, *sides = x.shape
+    convolutions = weights.first, weights.second, weights.conv1, weights.conv2
+    per_pixel = sum(w.numel() for w in convolutions) + channels * channels
+    spectral = fourier.multiply_adds((batch, channels // 2, *sides), weights.unit)
+    return pixel_count(x) * per_pixel + spectral
 
 
-@register("conv3x3", f"({_INPUTS}, bool keep, str backend) -> (Tensor y, {_KEPT})", _multiply_adds)
-def _fft_conv_block(*arguments: Any) -> tuple[Tensor, ...]:
-    x, *weights, keep, kernels, launch = arguments
+@register(Kernels.conv3x3, _multiply_adds)
+def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -> Iterator[Result]:
     _check(x, weights)
     first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     batch, channels, *sides = x.shape
-    widths = (channels, channels, channels // 2, channels // 2) if keep else ()
-    y, maps = new_map(x, channels), [new_map(x, width) for width in widths]
-    means = x.new_empty(batch, channels, dtype=torch.float32)
-    if launch and batch > 0:
-        source, result = pixels(x), pixels(y)
-        if keep:
-            hidden, s, u, v = (pixels(t) for t in maps)
-        else:  # s becomes the result, and u and v take the place of the first map
-            hidden, s = pixels(new_map(x, channels)), result
-            halves = hidden.view(-1)[: 2 * pixel_count(x.shape) * (channels // 2)]
-            u, v = halves.view(2, batch, *sides, -1).unbind()
-        kernels.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
-        kernels.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
-        kernels.box_means(means.view(batch, 1, 1, -1), s, *regions(x.device, x.shape[2:], 1).whole)
-        kernels.pointwise(u, [Term(source, conv1)], None, True)
-        kernels.fourier_forward(v, u, matrix(unit), None)
-        terms = _last_terms(s, v.add_(u), _gate(means, eca), conv3, _fold(conv2, conv3, kernels))
-        kernels.pointwise(result, terms, None, False)
-    return y, *(maps or [x.new_empty(0) for _ in range(4)]), means
+    widths = channels, channels, channels // 2, channels // 2
+    y, means = new_map(x, channels), x.new_empty(batch, channels, dtype=torch.float32)
+    kept = Kept._make([*(new_map(x, width) if keep else x.new_empty(0) for width in widths), means])
+    yield Result(y, kept)
+    source, result = pixels(x), pixels(y)
+    if keep:
+        hidden, s, u, v = (pixels(t) for t in kept[:4])
+    else:  # s becomes the result, and u and v take the place of the first map
+        hidden, s = pixels(new_map(x, channels)), result
+        halves = hidden.view(-1)[: 2 * pixel_count(x) * (channels // 2)]
+        u, v = halves.view(2, batch, *sides, -1).unbind()
+    kernels.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
+    kernels.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
+    kernels.box_means(means.view(batch, 1, 1, -1), s, *regions(x.device, x.shape[2:], 1).whole)
+    kernels.pointwise(u, [Term(source, conv1)], None, True)
+    kernels.fourier_forward(v, u, matrix(unit), None)
+    terms = _last_terms(s, v.add_(u), _gate(means, eca), conv3, _fold(conv2, conv3, kernels))
+    kernels.pointwise(result, terms, None, False)
 
 
 def _through_relu(dy: Tensor, y: Tensor) -> None:
@@ -118,14 +137,10 @@ def _through_relu(dy: Tensor, y: Tensor) -> None:
 
 
 def _last_backward(
-    grads: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    kept: Sequence[Tensor],
-    dy: Tensor,
-    kernels: Kernels,
-) -> tuple[Tensor, ...]:
+    grads: Weights, weights: Weights, kept: Kept, dy: Tensor, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
     """Fills the gradients of conv2, conv3 and eca. Returns those of s and v."""
-    (dconv2, dconv3, deca), (conv2, conv3, eca), (s, v, means) = grads, weights, kept
+    (*_, dconv2, dconv3, deca), (*_, conv2, conv3, eca), (_, s, _, v, means) = grads, weights, kept
     gate, folded = _gate(means, eca), _fold(conv2, conv3, kernels)
     ds, dv = (pixels(new_map(t, t.shape[1])) for t in (s, v))
     dgate, dfolded = torch.empty_like(gate), torch.empty_like(folded)
@@ -139,44 +154,39 @@ def _last_backward(
     return ds, dv
 
 
-@register(
-    "conv3x3",
-    f"({_INPUTS}, {_KEPT}, Tensor dy, str backend) -> Tensor[]",
-    lambda *shapes: 2 * _multiply_adds(*shapes),
-)
-def _fft_conv_block_backward(*arguments: Any) -> list[Tensor]:
-    x, *weights, hidden, s, u, v, means, dy, kernels, launch = arguments
+@_fft_conv_block.backward(Kernels.conv3x3_backward)
+def _fft_conv_block_backward(
+    kernels: Kernels, x: Tensor, weights: Weights, kept: Kept, dy: Tensor
+) -> Iterator[Gradients]:
     _check(x, weights)
     batch, channels, *sides = x.shape
-    for name, tensor in (("hidden", hidden), ("s", s), ("dy", dy)):
+    for name, tensor in (("hidden", kept.hidden), ("s", kept.s), ("dy", dy)):
         check(name, tensor, x.shape, like=x)
-    for name, tensor in (("u", u), ("v", v)):
+    for name, tensor in (("u", kept.u), ("v", kept.v)):
         check(name, tensor, (batch, channels // 2, *sides), like=x)
-    check("means", means, (batch, channels), like=x, dtypes=(torch.float32,))
-    dx, grads = new_map(x, channels), gradients_like(weights, batch == 0, torch.contiguous_format)
-    if launch and batch > 0:
-        first, _, second, _, conv1, unit = weights[:6]
-        ds, dv = _last_backward(grads[6:], weights[6:], (s, v, means), dy, kernels)
-        result, x, hidden, u, du = *(pixels(t) for t in (dx, x, hidden, u)), torch.empty_like(dv)
-        kernels.fourier_backward(du, matrix(grads[5]), None, u, matrix(unit), None, dv)
-        _through_relu(du.add_(dv), u)
-        kernels.pointwise_backward([Term(result, grads[4])], [Term(x, conv1)], du)
-        result += ds
-        kernels.conv3x3_backward(grads[2].flatten(2), grads[3], hidden, ds)
-        input_gradient(dhidden := torch.empty_like(ds), ds, second, None, kernels)
-        _through_relu(dhidden, hidden)
-        kernels.conv3x3_backward(grads[0].flatten(2), grads[1], x, dhidden)
-        input_gradient(result, dhidden, first, result, kernels)
-    return [dx, *grads]
+    check("means", kept.means, (batch, channels), like=x, dtypes=(torch.float32,))
+    dx, grads = new_map(x, channels), gradients_like(weights, torch.contiguous_format)
+    yield dx, *grads
+    ds, dv = _last_backward(grads, weights, kept, dy, kernels)
+    dx, x, hidden, u = (pixels(t) for t in (dx, x, kept.hidden, kept.u))
+    du = torch.empty_like(dv)
+    kernels.fourier_backward(du, matrix(grads.unit), None, u, matrix(weights.unit), None, dv)
+    _through_relu(du.add_(dv), u)
+    kernels.pointwise_backward([Term(dx, grads.conv1)], [Term(x, weights.conv1)], du)
+    dx += ds
+    kernels.conv3x3_backward(grads.second.flatten(2), grads.second_bias, hidden, ds)
+    input_gradient(dhidden := torch.empty_like(ds), ds, weights.second, None, kernels)
+    _through_relu(dhidden, hidden)
+    kernels.conv3x3_backward(grads.first.flatten(2), grads.first_bias, x, dhidden)
+    input_gradient(dx, dhidden, weights.first, dx, kernels)
 
 
-def _gradient(inputs: Any, kept: Any, dy: Tensor, *_: Any) -> list[Tensor]:
-    *tensors, keep, backend = inputs
-    kept = kept if keep else _fft_conv_block(*tensors, True, backend)[1:]
-    return _fft_conv_block_backward(*tensors, *kept, dy, backend)
-
-
-register_gradient(_fft_conv_block, _gradient, keep=lambda _, output: output[1:])
+@_fft_conv_block.gradient()
+def _gradient(
+    route: Route, x: Tensor, weights: Weights, keep: bool, kept: Kept, dy: Tensor
+) -> Gradients:
+    kept = kept if keep else _fft_conv_block(route, x, weights, True).kept
+    return _fft_conv_block_backward(route, x, weights, kept, dy)
 
 
 def _last_matrices(means: Tensor, conv2: Tensor, conv3: Tensor, eca: Tensor) -> Tensor:
@@ -186,7 +196,7 @@ def _last_matrices(means: Tensor, conv2: Tensor, conv3: Tensor, eca: Tensor) -> 
     return torch.cat([spatial * _gate(means, eca)[:, None], folded], 2)
 
 
-def _around_the_fourier_kernel(x: Tensor, weights: Sequence[Any], backend: str) -> Tensor:
+def _around_the_fourier_kernel(x: Tensor, weights: Weights, backend: str) -> Tensor:
     first, first_bias, second, second_bias, conv1, unit, *last = weights
     s = conv3x3(x, first, first_bias, relu=True, prefer=backend)
     s = conv3x3(s, second, second_bias, residual=x, prefer=backend)
@@ -211,12 +221,14 @@ def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) 
     for name in weights:
         if name not in WEIGHT_NAMES:
             raise TypeError(f"weights must be named {list(WEIGHT_NAMES)}, got {name!r}")
-    ordered: Any = [weights.get(name) for name in WEIGHT_NAMES]
+    found: list[Any] = [weights.get(name) for name in WEIGHT_NAMES]
+    ordered = Weights(*found)
     if not are_tensors(x, *ordered):
         _check(x, ordered)
-    backend = backends.choose("spectral", x, backend)
-    if backends.has_kernel(backend, "conv3x3"):
-        return _fft_conv_block(x, *ordered, needs_grad(x, *ordered), backend)[0]
+    backend = backends.choose(Kernels.fourier_forward.__name__, x, backend)
+    if backends.has_kernel(backend, _fft_conv_block.kernel):
+        route = _fft_conv_block.choose(x, backend)
+        return _fft_conv_block(route, x, ordered, needs_grad(x, *ordered)).y
     _check(x, ordered)
     if backend == backends.REFERENCE:
         return in_full_precision(reference.fft_conv_block, x, *ordered).to(x.dtype)

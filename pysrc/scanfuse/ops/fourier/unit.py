@@ -1,20 +1,20 @@
 """The Fourier unit. Its spectrum is mixed where the transform leaves it, and is not kept."""
 
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
-from scanfuse import backends
 from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import are_tensors, check, check_map, check_matrix
 from scanfuse.dispatch.layout import matrix, new_map, pixels
 from scanfuse.dispatch.precision import in_full_precision
-from scanfuse.dispatch.registry import given, gradients_like, register, register_gradient, spread
+from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import fourier as reference
 
 
-def _check(x: Any, weight: Any, bias: Any) -> int:
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None) -> int:
     """Returns the number of output channels."""
     check_map("x", x)
     rows = check_matrix("weight", weight, "2·C_out", 2 * x.shape[1], x)
@@ -24,45 +24,40 @@ def _check(x: Any, weight: Any, bias: Any) -> int:
     return rows // 2
 
 
-def multiply_adds(x: Any, weight: Any, *_: Any) -> int:
+def multiply_adds(shape: Sequence[int], weight: Tensor) -> int:
     """A real transform of P points counts as 1.25·P·log₂P."""
-    batch, channels, height, width = map(int, x)
+    batch, channels, height, width = map(int, shape)
     transform = 1.25 * height * width * math.log2(height * width)
-    mix = height * (width // 2 + 1) * math.prod(weight)
-    return batch * (mix + round(transform * (channels + weight[0] // 2)))
+    mix = height * (width // 2 + 1) * weight.numel()
+    return batch * (mix + round(transform * (channels + weight.shape[0] // 2)))
 
 
-_INPUTS = "Tensor x, Tensor weight, Tensor? bias"
+@register(Kernels.fourier_forward, lambda x, weight: multiply_adds(x.shape, weight))
+def _fourier_unit(
+    kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Iterator[Tensor]:
+    yield (y := new_map(x, _check(x, weight, bias)))
+    kernels.fourier_forward(pixels(y), pixels(x), matrix(weight), bias)
 
 
-@register("spectral", f"({_INPUTS}, str backend) -> Tensor", multiply_adds)
-def _fourier_unit(x: Tensor, weight: Tensor, bias: Any, kernels: Kernels, launch: bool) -> Tensor:
-    y = new_map(x, _check(x, weight, bias))
-    if launch and x.shape[0] > 0:
-        kernels.fourier_forward(pixels(y), pixels(x), matrix(weight), bias)
-    return y
-
-
-@register(
-    "spectral",
-    f"({_INPUTS}, Tensor dy, str backend) -> Tensor[]",
-    lambda *shapes: 2 * multiply_adds(*shapes),
-)
-def _fourier_unit_backward(*arguments: Any) -> list[Tensor]:
-    x, weight, bias, dy, kernels, launch = arguments
+@_fourier_unit.backward(Kernels.fourier_backward)
+def _fourier_unit_backward(
+    kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, dy: Tensor
+) -> Iterator[Gradients]:
     outputs = _check(x, weight, bias)
     check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
-    dx, grads = new_map(x, x.shape[1]), gradients_like([weight, bias], zeroed=x.shape[0] == 0)
-    if launch and x.shape[0] > 0:
-        inputs = pixels(x), matrix(weight), bias
-        kernels.fourier_backward(pixels(dx), matrix(grads[0]), grads[1], *inputs, pixels(dy))
-    return given([dx, *grads])
+    dx, dweight = new_map(x, x.shape[1]), torch.empty_like(weight)
+    dbias = None if bias is None else torch.empty_like(bias)
+    yield dx, dweight, dbias
+    inputs = pixels(x), matrix(weight), bias
+    kernels.fourier_backward(pixels(dx), matrix(dweight), dbias, *inputs, pixels(dy))
 
 
-register_gradient(
-    _fourier_unit,
-    lambda inputs, _, dy: spread(_fourier_unit_backward(*inputs[:3], dy, inputs[3]), inputs[:3]),
-)
+@_fourier_unit.gradient()
+def _gradient(
+    route: Route, x: Tensor, weight: Tensor, bias: Tensor | None, dy: Tensor
+) -> Gradients:
+    return _fourier_unit_backward(route, x, weight, bias, dy)
 
 
 def fourier_unit(
@@ -82,8 +77,8 @@ def fourier_unit(
     """
     if not are_tensors(x, weight, bias):
         _check(x, weight, bias)
-    backend = backends.choose("spectral", x, backend)
-    if backend != backends.REFERENCE:
-        return _fourier_unit(x, weight, bias, backend)
+    route = _fourier_unit.choose(x, backend)
+    if not route.is_reference:
+        return _fourier_unit(route, x, weight, bias)
     _check(x, weight, bias)
     return in_full_precision(reference.fourier_unit, x, weight, bias).to(x.dtype)

@@ -2,21 +2,28 @@
 
 Attention spans the whole output, so the output pixels are passed over three times: for each
 layer's kᵀv, and then for the image. Between GELUs everything is linear, attention too once kᵀv is
-known. So each value is held as the matrix that makes it from a pixel's inputs (see head_passes),
+known. So each value is held as the matrix that makes it from a pixel's inputs (see `passes`),
 and layers are applied to that matrix.
 """
-
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from scanfuse import backends
 from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.registry import Route
+from scanfuse.dispatch.torch_private import tree_map
 from scanfuse.ops.conv.pointwise import pointwise
-from scanfuse.ops.head.passes import EXTRA_INPUTS, aligned, band_moments, head_moments, head_output
+from scanfuse.ops.head.passes import (
+    EXTRA_INPUTS,
+    Extent,
+    Stages,
+    aligned,
+    band_moments,
+    head_moments,
+    head_output,
+)
 from scanfuse.reference import head as reference
 from scanfuse.reference.head import Attention, Head
 
@@ -35,7 +42,7 @@ def _lift(features: Tensor, size: Tensor, weight: Tensor, bias: Tensor) -> Tenso
     return torch.cat([rows[8:-2], offsets[:, :, 0].sum(1), offsets[:, :, 1].sum(0), constant])[None]
 
 
-def _attention(moments: Tensor, layer: Attention, count: Any) -> Tensor:
+def _attention(moments: Tensor, layer: Attention, count: int) -> Tensor:
     """kᵀv / P, from the moments of k and v before their weights and biases."""
     (k_weight, k_bias), (v_weight, v_bias) = layer.k_norm, layer.v_norm
     products, k, v = (moments / count).split([moments.shape[3], 1, 1], 2)
@@ -50,14 +57,14 @@ def _split(layer: Attention) -> tuple[Tensor, Tensor]:
     return qkv[:, :, 0], _pad(qkv[:, :, 1:] - qkv[:, :, 1:].mean(-1, keepdim=True)).flatten(1)
 
 
-def _through(q: Tensor, moments: Tensor, layer: Attention, count: Any) -> tuple[Tensor, Tensor]:
+def _through(q: Tensor, moments: Tensor, layer: Attention, count: int) -> tuple[Tensor, Tensor]:
     """Attention, its residual and the next 1×1, as one matrix and bias per item."""
     first, attention = layer.first[0].flatten(1).T, _attention(moments, layer, count)
     through = torch.einsum("ihd,bhde->bihe", q, attention).flatten(2) @ first
     return first + through[:, :-1], layer.first[1] + through[:, -1:]
 
 
-def _stream(features: Tensor, size: Tensor, weights: Head, *settings: Any) -> Tensor:
+def _stream(features: Tensor, size: Tensor, weights: Head, extent: Extent, route: Route) -> Tensor:
     x = _lift(features, size, *weights.lift)
     constant = 4 * features.shape[1] + EXTRA_INPUTS - 1
 
@@ -69,14 +76,16 @@ def _stream(features: Tensor, size: Tensor, weights: Head, *settings: Any) -> Te
     for layer in weights.layers:
         q, kv = _split(layer)
         hidden, last = stages[0] if stages else None, with_bias(x @ kv[:-1], kv[-1])
-        moments = head_moments(features, hidden, last, q.shape[1], q.shape[2], *settings)
-        matrix, bias = _through(q, moments, layer, settings[0] * settings[1])
+        moments = head_moments(route, features, hidden, last, q.shape[1], q.shape[2], extent)
+        matrix, bias = _through(q, moments, layer, extent.height * extent.width)
         stages.append(_pad(with_bias(x @ matrix, bias)))
         added = _pad(layer.second[0].flatten(1).T, -2)
         x = with_bias(torch.cat([x, added[None]], 1), layer.second[1])
     last = _pad(with_bias(x @ weights.hidden[0].flatten(1).T, weights.hidden[1]))
     output = _pad(weights.output[0].flatten(1).T, -2)
-    return head_output(features, *stages, last, output, weights.output[1], *settings)
+    return head_output(
+        route, features, Stages(stages[0], stages[1], last), output, weights.output[1], extent
+    )
 
 
 def _at(features: Tensor, rows: Tensor, columns: Tensor, sizes: Tensor, weights: Head) -> Tensor:
@@ -109,8 +118,8 @@ def head(
     if backends.wants_reference(features):
         y, x = (torch.arange(side, device=features.device) for side in size)
         return in_full_precision(reference.head, features, y[:, None], x, sides, weights)
-    backend = backends.choose("head", features)
-    return in_full_precision(_stream, features, sides, weights, *size, budget, backend)
+    route = head_output.choose(features)
+    return in_full_precision(_stream, features, sides, weights, Extent(*size, budget), route)
 
 
 def head_at(features: Tensor, queries: Tensor, sizes: Tensor, weights: Head) -> Tensor:

@@ -6,27 +6,29 @@ GELU to the inputs. The CPU has a kernel for a pass. Elsewhere, and for gradient
 PyTorch on bands of rows that fit a memory budget.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.backends.signatures import Axis
+from scanfuse.backends.signatures import Axis, Kernels
 from scanfuse.dispatch.checks import check, check_map, check_positive
+from scanfuse.dispatch.gradients import recomputed
 from scanfuse.dispatch.layout import pixels
-from scanfuse.dispatch.registry import (
-    recomputed,
-    refuse_second_derivative,
-    register,
-    register_gradient,
-)
+from scanfuse.dispatch.registry import Gradients, refuse_second_derivative, register
 from scanfuse.reference.head import STD_EPS, corner_weights, neighbours
 
 ALIGN = 16  # a stage's width, and in the last one of `moments` each k and v, is a multiple of this
 EXTRA_INPUTS = 5
 _FLOAT = (torch.float32,)
+
+
+class Extent(NamedTuple):
+    height: int
+    width: int
+    budget: int  # in bytes, per band
 
 
 def aligned(count: int) -> int:
@@ -39,18 +41,18 @@ def _axis(features: Tensor, axis: int, size: int, outputs: range | None = None) 
     return Axis(*neighbours(positions, features.shape[axis], size, torch.float32))
 
 
-def _bands(size: Sequence[int], batch: int, stages: Sequence[Tensor], budget: int) -> Iterator[Any]:
+def _bands(size: Extent, batch: int, stages: Sequence[Tensor]) -> Iterator[range | None]:
     """Runs of output rows, or None for them all."""
     if isinstance(size[0] * size[1] * batch, torch.SymInt):
         yield None
         return
     per_row = 4 * 6 * max(1, batch) * size[1] * sum(stage.shape[2] for stage in stages)
-    rows = max(1, budget // per_row)
+    rows = max(1, size.budget // per_row)
     yield from (range(top, min(top + rows, size[0])) for top in range(0, size[0], rows))
 
 
 def _last_stage(
-    features: Tensor, stages: Sequence[Tensor], size: Sequence[int], band: Any
+    features: Tensor, stages: Sequence[Tensor], size: Extent, band: range | None
 ) -> Tensor:
     """(batch, pixels of the band, width), before any activation."""
     batch, channels, height, width = features.shape
@@ -90,9 +92,9 @@ def _band_output(values: Tensor, weight: Tensor, bias: Tensor, width: int) -> Te
     return (F.gelu(values) @ weight + bias).unflatten(1, (-1, width)).movedim(-1, 1)
 
 
-def _check(features: Any, stages: Sequence[Any], height: int, width: int, budget: int) -> None:
+def _check(features: Tensor, stages: Sequence[Tensor], size: Extent) -> None:
     check_map("features", features)
-    for name, count in (("height", height), ("width", width), ("budget", budget)):
+    for name, count in size._asdict().items():
         check_positive(name, count)
     inputs = 4 * features.shape[1] + EXTRA_INPUTS
     for stage in stages:
@@ -103,110 +105,123 @@ def _check(features: Any, stages: Sequence[Any], height: int, width: int, budget
         inputs += stage.shape[2]
 
 
-def _multiply_adds(features: Any, stages: Sequence[Any], outputs: int) -> int:
-    batch, channels, height, width = features
-    by_cell = sum(4 * channels * stage[2] for stage in stages)
-    by_pixel = sum((stage[1] - 4 * channels + 3) * stage[2] for stage in stages)
-    return batch * (height * width * by_cell + outputs * by_pixel)
-
-
-def _present(*stages: Any) -> list[Any]:
+def _present(*stages: Tensor | None) -> list[Tensor]:
     return [stage for stage in stages if stage is not None]
 
 
-_SIZE = "SymInt height, SymInt width, int budget, str backend"
+def _multiply_adds(features: Tensor, stages: Sequence[Tensor], size: Extent, last: int) -> int:
+    """`last` is what follows the stages, per pixel."""
+    batch, channels, height, width = features.shape
+    by_cell = sum(4 * channels * stage.shape[2] for stage in stages)
+    by_pixel = sum((stage.shape[1] - 4 * channels + 3) * stage.shape[2] for stage in stages)
+    return batch * (height * width * by_cell + size.height * size.width * (by_pixel + last))
 
 
 @register(
-    "head",
-    f"(Tensor features, Tensor? hidden, Tensor last, int heads, int depth, {_SIZE}) -> Tensor",
-    lambda features, hidden, last, heads, depth, height, width, *_: (
-        _multiply_adds(features, _present(hidden, last), height * width)
-        + features[0] * height * width * heads * depth * depth
+    Kernels.head_moments,
+    lambda features, hidden, last, heads, depth, size: _multiply_adds(
+        features, _present(hidden, last), size, heads * depth * depth
     ),
     kernel_optional=True,
 )
-def head_moments(*arguments: Any) -> Tensor:
+def head_moments(
+    kernels: Kernels,
+    features: Tensor,
+    hidden: Tensor | None,
+    last: Tensor,
+    heads: int,
+    depth: int,
+    size: Extent,
+) -> Iterator[Tensor]:
     """The last stage holds each head's centred k and v. Divides each by its deviation, and returns
     (batch, heads, depth + 2, depth): the rows of Σ kᵀv, then Σ k and Σ v."""
-    features, hidden, last, heads, depth, *size, budget, kernels, launch = arguments
     stages, batch = _present(hidden, last), features.shape[0]
-    _check(features, stages, size[0], size[1], budget)
+    _check(features, stages, size)
     if heads < 1 or depth < 2 or last.shape[2] != 2 * heads * aligned(depth):
         raise ValueError(
             f"last must hold k and v for {heads} heads of {depth}, got {last.shape[2]}"
         )
-    moments = last.new_zeros(batch, heads, depth + 2, depth)
-    if launch and batch > 0 and kernels:
-        axes = _axis(features, 2, size[0]), _axis(features, 3, size[1])
+    yield (moments := last.new_zeros(batch, heads, depth + 2, depth))
+    if kernels.has("head_moments"):
+        axes = _axis(features, 2, size.height), _axis(features, 3, size.width)
         kernels.head_moments(moments, pixels(features), *axes, stages)
-    elif launch and batch > 0:
-        wide = features.float()
-        bands = _bands(size, batch, stages, budget)
+    else:
+        wide, bands = features.float(), _bands(size, batch, stages)
         parts = [band_moments(_last_stage(wide, stages, size, b), heads, depth) for b in bands]
         torch.sum(torch.stack(parts), 0, out=moments)
-    return moments
+
+
+class Stages(NamedTuple):
+    first: Tensor
+    second: Tensor
+    last: Tensor
 
 
 @register(
-    "head",
-    "(Tensor features, Tensor first, Tensor second, Tensor last, Tensor weight, Tensor bias,"
-    f" {_SIZE}) -> Tensor",
-    lambda features, first, second, last, weight, _, height, width, *__: (
-        _multiply_adds(features, (first, second, last), height * width)
-        + features[0] * height * width * weight[0] * weight[1]
-    ),
+    Kernels.head_output,
+    lambda features, stages, weight, size: _multiply_adds(features, stages, size, weight.numel()),
     kernel_optional=True,
 )
-def head_output(*arguments: Any) -> Tensor:
+def head_output(
+    kernels: Kernels, features: Tensor, stages: Stages, weight: Tensor, bias: Tensor, size: Extent
+) -> Iterator[Tensor]:
     """`GELU(last stage) @ weight + bias`, as a float32 image."""
-    features, *stages, weight, bias, height, width, budget, kernels, launch = arguments
-    size, batch = (height, width), features.shape[0]
-    _check(features, stages, height, width, budget)
-    check("weight", weight, (stages[-1].shape[2], "colours"), like=features, dtypes=_FLOAT)
+    _check(features, stages, size)
+    check("weight", weight, (stages.last.shape[2], "colours"), like=features, dtypes=_FLOAT)
+    check_positive("the number of colours", weight.shape[1])
     check("bias", bias, (weight.shape[1],), like=features, dtypes=_FLOAT)
-    image = weight.new_empty(batch, weight.shape[1], height, width)
-    if launch and image.numel() > 0 and kernels:
-        axes = _axis(features, 2, height), _axis(features, 3, width)
-        kernels.head_output(pixels(image), pixels(features), *axes, stages, weight, bias)
-    elif launch and image.numel() > 0:
+    yield (image := weight.new_empty(features.shape[0], weight.shape[1], size.height, size.width))
+    if kernels.has("head_output"):
+        axes = _axis(features, 2, size.height), _axis(features, 3, size.width)
+        kernels.head_output(pixels(image), pixels(features), *axes, list(stages), weight, bias)
+    else:
         wide = features.float()
-        for band in _bands(size, batch, stages, budget):
+        for band in _bands(size, features.shape[0], stages):
             values = _last_stage(wide, stages, size, band)
-            image[:, :, band.start : band.stop] = _band_output(values, weight, bias, width)
-    return image
+            _rows(image, band).copy_(_band_output(values, weight, bias, size.width))
 
 
-def _band_by_band(
-    inputs: Any, stage_count: int, finish: Callable[..., Tensor], incoming: Callable[[Any], Tensor]
-) -> Any:
+def _rows(image: Tensor, band: range | None) -> Tensor:
+    return image if band is None else image.narrow(2, band.start, len(band))
+
+
+def _summed(parts: Iterator[Gradients]) -> Gradients:
     if torch.is_grad_enabled():
         refuse_second_derivative()
-    *tensors, height, width, budget, backend = inputs
-    total: Any = None
-    stages = _present(*tensors[1 : 1 + stage_count])
-    for band in _bands((height, width), tensors[0].shape[0], stages, budget):
-
-        def run(features: Tensor, *rest: Any, band: Any = band) -> Tensor:
-            values = _last_stage(features, _present(*rest[:stage_count]), (height, width), band)
-            return finish(values, *rest[stage_count:])
-
-        grads: Any = recomputed(run)([*tensors, backend], None, incoming(band))
-        pairs = zip(total or grads, grads, strict=True)
-        total = grads if total is None else [a if a is None else a + b for a, b in pairs]
+    total = next(parts)
+    for grads in parts:
+        total = [a if a is None or b is None else a + b for a, b in zip(total, grads, strict=True)]
     return total
 
 
-def _output_gradient(inputs: Any, _: Any, dy: Tensor) -> Any:
-    return _band_by_band(
-        inputs,
-        3,
-        lambda values, weight, bias: _band_output(values, weight, bias, dy.shape[3]),
-        lambda band: dy if band is None else dy[:, :, band.start : band.stop],
-    )
+@head_moments.gradient()
+def _moments_gradient(
+    features: Tensor,
+    hidden: Tensor | None,
+    last: Tensor,
+    heads: int,
+    depth: int,
+    size: Extent,
+    dy: Tensor,
+) -> Gradients:
+    def of_band(band: range | None) -> Gradients:
+        def run(features: Tensor, *stages: Tensor | None) -> Tensor:
+            return band_moments(_last_stage(features, _present(*stages), size, band), heads, depth)
+
+        return recomputed(run, (features, hidden, last), dy)
+
+    return _summed(map(of_band, _bands(size, features.shape[0], _present(hidden, last))))
 
 
-register_gradient(
-    head_moments, lambda inputs, _, dy: _band_by_band(inputs, 2, band_moments, lambda _: dy)
-)
-register_gradient(head_output, _output_gradient)
+@head_output.gradient()
+def _output_gradient(
+    features: Tensor, stages: Stages, weight: Tensor, bias: Tensor, size: Extent, dy: Tensor
+) -> Gradients:
+    def of_band(band: range | None) -> Gradients:
+        def run(features: Tensor, *rest: Tensor) -> Tensor:
+            *stages, weight, bias = rest
+            return _band_output(_last_stage(features, stages, size, band), weight, bias, size.width)
+
+        return recomputed(run, (features, *stages, weight, bias), _rows(dy, band))
+
+    return _summed(map(of_band, _bands(size, features.shape[0], stages)))

@@ -1,33 +1,39 @@
 """The 1D selective scan, with the arguments of mamba_ssm's selective_scan_fn."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from scanfuse import backends
 from scanfuse.backends.signatures import Kernels, ScanTensors, Walk
 from scanfuse.dispatch.checks import are_tensors, check, check_positive
+from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.precision import in_full_precision, is_autocast
-from scanfuse.dispatch.registry import (
-    given,
-    gradients_like,
-    needs_grad,
-    register,
-    register_gradient,
-    spread,
-)
+from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import scan as reference
 
 # Δ·A, the update of h, and its term of y.
 MULTIPLY_ADDS_PER_UPDATE = 3
 
-_INPUTS = (
-    "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-    "Tensor? delta_bias, Tensor? initial_state"
-)
+
+class Inputs(NamedTuple):
+    u: Tensor
+    delta: Tensor
+    A: Tensor
+    B: Tensor
+    C: Tensor
+    D: Tensor | None
+    z: Tensor | None
+    delta_bias: Tensor | None
+    initial_state: Tensor | None
+
+
+class Result(NamedTuple):
+    y: Tensor
+    last: Tensor
+    saved: Tensor  # empty, unless it was asked for
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
@@ -39,7 +45,8 @@ def _groups(matrix: Tensor) -> int:
     return matrix.shape[1] if matrix.ndim == 4 else 1
 
 
-def _check(u: Any, delta: Any, A: Any, B: Any, C: Any, D: Any, z: Any, bias: Any, h: Any) -> None:
+def _check(given: Inputs) -> None:
+    u, delta, A, B, C, D, z, bias, h = given
     check("u", u, ("batch", "D", "L"))
     batch, channels, length = u.shape
     check("delta", delta, (batch, channels, length), like=u)
@@ -57,22 +64,20 @@ def _check(u: Any, delta: Any, A: Any, B: Any, C: Any, D: Any, z: Any, bias: Any
     check("initial_state", h, (batch, channels, states), like=u, optional=True)
 
 
-def _common_groups(B: Tensor, C: Tensor) -> int:
-    if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):
-        raise ValueError(f"C must have B's {_groups(B)} groups, got {_groups(C)}")
-    return _groups(B if B.ndim > 2 else C)
-
-
-def _by_group(tensor: Any, axis: int, groups: int) -> Any:
+@overload
+def _by_group(tensor: Tensor, axis: int, groups: int) -> Tensor: ...
+@overload
+def _by_group(tensor: None, axis: int, groups: int) -> None: ...
+def _by_group(tensor: Tensor | None, axis: int, groups: int) -> Tensor | None:
     return None if tensor is None else torch.unflatten(tensor, axis, (groups, -1))
 
 
-def _sequence(tensor: Any, groups: int) -> Any:
+def _sequence(tensor: Tensor, groups: int) -> Tensor:
     """(batch, D, L) as the kernel's (batch, groups, L, D / groups)."""
-    return None if tensor is None else _by_group(tensor, 1, groups).mT
+    return _by_group(tensor, 1, groups).mT
 
 
-def _kernel_view(tensors: Sequence[Any], groups: int, constant: Any) -> ScanTensors:
+def _kernel_view(tensors: Inputs, groups: int, constant: Any) -> ScanTensors:
     """A B or C that is constant in time becomes a scale on the sequence `constant`."""
     u, delta, A, B, C, D, z, bias, initial = tensors
     steps = [constant if m.ndim == 2 else (m if m.ndim == 4 else m[:, None]).mT for m in (B, C)]
@@ -88,12 +93,12 @@ def _kernel_view(tensors: Sequence[Any], groups: int, constant: Any) -> ScanTens
         B_scale=scales[0],
         C_scale=scales[1],
         D=_by_group(D, 0, groups),
-        z=_sequence(z, groups),
+        z=None if z is None else _sequence(z, groups),
         initial=_by_group(initial, 1, groups),
     )
 
 
-def _kernel_inputs(tensors: Sequence[Any], groups: int) -> ScanTensors:
+def _kernel_inputs(tensors: Inputs, groups: int) -> ScanTensors:
     u, _, A, B, C = tensors[:5]
     ones = None
     if B.ndim == 2 or C.ndim == 2:
@@ -118,65 +123,63 @@ def check_saved(saved: Tensor, like: Tensor, size: int) -> None:
         raise ValueError(f"saved must be contiguous, got the stride {saved.stride(0)}")
 
 
-def _multiply_adds(u: torch.Size, delta: torch.Size, A: torch.Size, *_: Any) -> int:
-    return MULTIPLY_ADDS_PER_UPDATE * math.prod(u) * A[1]
+def _multiply_adds(given: Inputs) -> int:
+    return MULTIPLY_ADDS_PER_UPDATE * given.u.numel() * given.A.shape[1]
 
 
-@register(
-    "scan",
-    f"({_INPUTS}, bool softplus, ScalarType dtype, bool keep, str backend)"
-    " -> (Tensor, Tensor, Tensor)",
-    _multiply_adds,
-)
-def _scan(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *tensors, softplus, dtype, keep, kernels, launch = arguments
-    _check(*tensors)
-    u, _, A, B, C, *_, initial = tensors
-    groups = _common_groups(B, C)
+def _check_for_kernels(given: Inputs) -> int:
+    """Returns the number of groups."""
+    _check(given)
+    check_positive("D, the number of channels,", given.u.shape[1])
+    check_positive("L, the number of steps,", given.u.shape[2])
+    B, C = given.B, given.C
+    if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):
+        raise ValueError(f"C must have B's {_groups(B)} groups, got {_groups(C)}")
+    return _groups(B if B.ndim > 2 else C)
+
+
+@register(Kernels.scan_forward, _multiply_adds)
+def _scan(
+    kernels: Kernels, given: Inputs, softplus: bool, dtype: torch.dtype, keep: bool
+) -> Iterator[Result]:
+    u, groups = given.u, _check_for_kernels(given)
     y = torch.empty_like(u, dtype=dtype)
     check("dtype", y, u.shape, like=u)
-    last = u.new_empty(u.shape[0], *A.shape, dtype=torch.float32)
-    saved = new_saved(u, _saved_size(kernels, u, A, groups) if keep else 0)
-    if launch and u.numel() > 0:
-        outputs = _sequence(y, groups), _by_group(last, 1, groups), saved if keep else None
-        kernels.scan_forward(_kernel_inputs(tensors, groups), Walk(), softplus, *outputs)
-    elif launch:
-        last[:] = 0 if initial is None else initial
-    return y, last, saved
+    last = u.new_empty(u.shape[0], *given.A.shape, dtype=torch.float32)
+    saved = new_saved(u, _saved_size(kernels, u, given.A, groups) if keep else 0)
+    yield Result(y, last, saved)
+    outputs = _sequence(y, groups), _by_group(last, 1, groups), saved if keep else None
+    kernels.scan_forward(_kernel_inputs(given, groups), Walk(), softplus, *outputs)
 
 
-@register(
-    "scan",
-    f"({_INPUTS}, Tensor saved, Tensor dy, Tensor? dlast, bool softplus, str backend) -> Tensor[]",
-    lambda *shapes: 2 * _multiply_adds(*shapes),
-)
-def _scan_backward(*arguments: Any) -> list[Tensor]:
-    *tensors, saved, dy, dlast, softplus, kernels, launch = arguments
-    _check(*tensors)
-    u, _, A, B, C = tensors[:5]
-    groups = _common_groups(B, C)
-    check_saved(saved, u, _saved_size(kernels, u, A, groups))
+@_scan.backward(Kernels.scan_backward)
+def _scan_backward(
+    kernels: Kernels, given: Inputs, softplus: bool, saved: Tensor, dy: Tensor, dlast: Tensor | None
+) -> Iterator[Gradients]:
+    u, groups = given.u, _check_for_kernels(given)
+    check_saved(saved, u, _saved_size(kernels, u, given.A, groups))
     check("dy", dy, u.shape, like=u)
-    check("dlast", dlast, (u.shape[0], *A.shape), like=u, optional=True)
-    grads = gradients_like(tensors, zeroed=u.numel() == 0)
-    if launch and u.numel() > 0:
-        inputs, outputs = _kernel_inputs(tensors, groups), _kernel_view(grads, groups, None)
-        incoming = _sequence(dy, groups), _by_group(dlast, 1, groups)
-        kernels.scan_backward(inputs, Walk(), softplus, saved, *incoming, outputs)
-    elif launch and dlast is not None and grads[-1] is not None:
-        grads[-1].copy_(dlast)
-    return given(grads)
+    check("dlast", dlast, (u.shape[0], *given.A.shape), like=u, optional=True)
+    yield (grads := gradients_like(given))
+    inputs, outputs = _kernel_inputs(given, groups), _kernel_view(grads, groups, None)
+    incoming = _sequence(dy, groups), _by_group(dlast, 1, groups)
+    kernels.scan_backward(inputs, Walk(), softplus, saved, *incoming, outputs)
 
 
-def _gradient(inputs: Any, kept: Any, dy: Any, dlast: Any, _: Any) -> list[Tensor | None]:
-    *tensors, softplus, dtype, keep, backend = inputs
-    saved = kept[0] if keep else _scan(*tensors, softplus, dtype, True, backend)[2]
-    if dy is None:
-        dy = torch.zeros_like(tensors[0])
-    return spread(_scan_backward(*tensors, saved.detach(), dy, dlast, softplus, backend), tensors)
-
-
-register_gradient(_scan, _gradient, keep=lambda _, output: output[2:])
+@_scan.gradient()
+def _gradient(
+    route: Route,
+    given: Inputs,
+    softplus: bool,
+    keep: bool,
+    saved: Tensor,
+    dy: Tensor | None,
+    dlast: Tensor | None,
+) -> Gradients:
+    if not keep:
+        saved = _scan(route, given, softplus, given.u.dtype, True).saved
+    dy = torch.zeros_like(given.u) if dy is None else dy
+    return _scan_backward(route, given, softplus, saved.detach(), dy, dlast)
 
 
 def _regroup(matrix: Tensor, groups: int) -> Tensor:
@@ -188,18 +191,19 @@ def scan_as(
     dtype: torch.dtype | None, tensors: Sequence[Any], softplus: bool, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """`selective_scan`'s result in a dtype of the caller's choice, and its last state."""
-    u, delta, A, B, C, *rest = tensors
-    if not are_tensors(*tensors) or B is None or C is None or B.shape != C.shape:
-        _check(*tensors)
-    backend, dtype = backends.choose("scan", u, backend), dtype or result_dtype(u)
-    if backend == backends.REFERENCE:
-        _check(*tensors)
-        y, last = in_full_precision(reference.selective_scan, *tensors, softplus)
+    given = Inputs(*tensors)
+    u, B, C = given.u, given.B, given.C
+    if not are_tensors(*given) or B is None or C is None or B.shape != C.shape:
+        _check(given)
+    route, dtype = _scan.choose(u, backend), dtype or result_dtype(u)
+    if route.is_reference or 0 in u.shape[1:]:
+        _check(given)
+        y, last = in_full_precision(reference.selective_scan, *given, softplus)
         return y.to(dtype), last
     if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):
         groups = math.lcm(_groups(B), _groups(C))
-        B, C = _regroup(B, groups), _regroup(C, groups)
-    return _scan(u, delta, A, B, C, *rest, bool(softplus), dtype, needs_grad(*tensors), backend)[:2]
+        given = given._replace(B=_regroup(B, groups), C=_regroup(C, groups))
+    return _scan(route, given, bool(softplus), dtype, needs_grad(*given))[:2]
 
 
 def selective_scan(

@@ -4,37 +4,37 @@ One product gives every direction's (r, B, C) in pixel order. A direction is the
 into x, and Δ is made inside the kernel.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from scanfuse import backends
 from scanfuse.backends.signatures import Kernels, ScanTensors, Walk
 from scanfuse.dispatch.checks import are_tensors, check, check_map, check_positive, has_values
+from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.layout import new_map, pixel_count, pixels
 from scanfuse.dispatch.precision import in_full_precision
-from scanfuse.dispatch.registry import (
-    given,
-    gradients_like,
-    needs_grad,
-    register,
-    register_gradient,
-    spread,
-)
+from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.scan.scan_1d import MULTIPLY_ADDS_PER_UPDATE, check_saved, new_saved, result_dtype
 from scanfuse.reference import scan as reference
 
-_INPUTS = (
-    "Tensor x, Tensor x_proj_weight, Tensor dt_proj_weight, Tensor dt_bias, Tensor A, Tensor? D, "
-    "Tensor? orders"
-)
+
+class Weights(NamedTuple):
+    x_proj: Tensor
+    dt_proj: Tensor
+    dt_bias: Tensor
+    A: Tensor
+    D: Tensor | None
 
 
-def _check(*arguments: Any) -> None:
-    x, x_proj, dt_proj, dt_bias, A, D, orders = arguments
+class Result(NamedTuple):
+    y: Tensor  # (batch, D, H, W); or unmerged, with the directions in the batch: (batch·K, D, H, W)
+    saved: Tensor  # empty, unless it was asked for
+
+
+def _check(x: Tensor, weights: Weights, orders: Tensor | None) -> None:
+    x_proj, dt_proj, dt_bias, A, D = weights
     check_map("x", x)
     batch, channels, height, width = x.shape
     shapes = ("K", height * width), (batch, "K", height * width)
@@ -81,18 +81,25 @@ def _walkable(x: Tensor, kernels: Kernels) -> Tensor:
     return copy
 
 
-def _sequence(x: Tensor) -> Tensor:
-    return pixels(x).view(x.shape[0], 1, -1, x.shape[1])
+def _sequences(maps: Tensor, batch: int) -> Tensor:
+    """(batch, 1 or K, L, D)"""
+    return pixels(maps).view(batch, maps.shape[0] // batch, -1, maps.shape[1])
 
 
-def _kernel_view(x: Tensor, projected: Tensor, parameters: Sequence[Any]) -> ScanTensors:
-    dt_proj, dt_bias, A, D = parameters
+def _new_result(x: Tensor, count: int) -> Tensor:
+    """`count` float32 maps for each item."""
+    like = x if count == 1 else x.new_empty(()).expand(x.shape[0] * count, *x.shape[1:])
+    return new_map(like, x.shape[1], torch.float32)
+
+
+def _kernel_view(u: Tensor, projected: Tensor, weights: Weights) -> ScanTensors:
+    _, dt_proj, dt_bias, A, D = weights
     directions, channels, rank = dt_proj.shape
     states = A.shape[1]
-    by_direction = pixels(projected).view(x.shape[0], -1, directions, rank + 2 * states)
+    by_direction = pixels(projected).view(u.shape[0], -1, directions, rank + 2 * states)
     r, B, C = by_direction.transpose(1, 2).split_with_sizes([rank, states, states], 3)
     A, D = A.view(directions, channels, states), None if D is None else D.view(directions, channels)
-    return ScanTensors(_sequence(x), r, dt_proj, dt_bias, A, B, C, D=D)
+    return ScanTensors(u, r, dt_proj, dt_bias, A, B, C, D=D)
 
 
 def _project(x: Tensor, x_proj: Tensor, kernels: Kernels) -> Tensor:
@@ -101,62 +108,81 @@ def _project(x: Tensor, x_proj: Tensor, kernels: Kernels) -> Tensor:
     return projected
 
 
-def _saved_size(kernels: Kernels, x: Tensor, dt_bias: Tensor, A: Tensor) -> int:
+def _saved_size(kernels: Kernels, x: Tensor, weights: Weights, merge: bool) -> int:
     batch, channels, height, width = x.shape
-    directions = dt_bias.shape[0]
-    sizes = batch, directions, height * width, channels, A.shape[1]
-    return kernels.scan_saved_size(*sizes, directions > 1) if batch else 0
+    directions = weights.dt_bias.shape[0]
+    sizes = batch, directions, height * width, channels, weights.A.shape[1]
+    return kernels.scan_saved_size(*sizes, merge and directions > 1) if batch else 0
 
 
-def _multiply_adds(x: Any, x_proj: Any, dt_proj: Any, dt_bias: Any, A: Any, *_: Any) -> int:
-    per_pixel = math.prod(x_proj) + math.prod(dt_proj) + MULTIPLY_ADDS_PER_UPDATE * math.prod(A)
-    return pixel_count(x) * per_pixel
+def _multiply_adds(x: Tensor, weights: Weights) -> int:
+    projections = weights.x_proj.numel() + weights.dt_proj.numel()
+    return pixel_count(x) * (projections + MULTIPLY_ADDS_PER_UPDATE * weights.A.numel())
 
 
-@register("scan", f"({_INPUTS}, bool keep, str backend) -> (Tensor, Tensor)", _multiply_adds)
-def _scan_2d(*arguments: Any) -> tuple[Tensor, Tensor]:
-    x, x_proj, *parameters, orders, keep, kernels, launch = arguments
-    _check(x, x_proj, *parameters, orders)
-    y = new_map(x, x.shape[1], torch.float32)
-    saved = new_saved(x, _saved_size(kernels, x, *parameters[1:3]) if keep else 0)
-    if launch and x.shape[0] > 0:
-        walk, x = _walk(x, orders), _walkable(x, kernels)
-        inputs = _kernel_view(x, _project(x, x_proj, kernels), parameters)
-        kernels.scan_forward(inputs, walk, True, _sequence(y), None, saved if keep else None)
-    return y, saved
+@register(Kernels.scan_forward, _multiply_adds)
+def _scan_2d(
+    kernels: Kernels, x: Tensor, weights: Weights, orders: Tensor | None, merge: bool, keep: bool
+) -> Iterator[Result]:
+    _check(x, weights, orders)
+    batch, count = x.shape[0], 1 if merge else weights.dt_bias.shape[0]
+    y, saved = (
+        _new_result(x, count),
+        new_saved(x, _saved_size(kernels, x, weights, merge) if keep else 0),
+    )
+    yield Result(y, saved)
+    walk, x = _walk(x, orders), _walkable(x, kernels)
+    u = _sequences(x, batch).expand(-1, count, -1, -1)
+    inputs = _kernel_view(u, _project(x, weights.x_proj, kernels), weights)
+    kernels.scan_forward(inputs, walk, True, _sequences(y, batch), None, saved if keep else None)
 
 
-@register(
-    "scan",
-    f"({_INPUTS}, Tensor saved, Tensor dy, str backend) -> Tensor[]",
-    lambda *shapes: 2 * _multiply_adds(*shapes),
-)
-def _scan_2d_backward(*arguments: Any) -> list[Tensor]:
-    x, x_proj, *parameters, orders, saved, dy, kernels, launch = arguments
-    _check(x, x_proj, *parameters, orders)
-    check_saved(saved, x, _saved_size(kernels, x, *parameters[1:3]))
-    check("dy", dy, x.shape, like=x)
-    dx, dx_proj = new_map(x, x.shape[1], torch.float32), x_proj.new_zeros(x_proj.shape)
-    dparameters = gradients_like(parameters, zeroed=x.shape[0] == 0)
-    if launch and x.shape[0] > 0:
-        walk, x, dy = _walk(x, orders), _walkable(x, kernels), _walkable(dy, kernels)
-        projected = _project(x, x_proj, kernels)  # cheaper to redo than to keep for every layer
-        dprojected = torch.empty_like(projected)
-        inputs = _kernel_view(x, projected, parameters)
-        grads = _kernel_view(dx, dprojected, dparameters)
-        kernels.scan_backward(inputs, walk, True, saved, _sequence(dy), None, grads)
-        kernels.matmul(pixels(dx), pixels(dprojected), x_proj.flatten(0, 1), True)
-        kernels.outer_sum(dx_proj.flatten(0, 1), pixels(dprojected), pixels(x))
-    return given([dx.to(x.dtype), dx_proj, *dparameters])
+@_scan_2d.backward(Kernels.scan_backward)
+def _scan_2d_backward(
+    kernels: Kernels,
+    x: Tensor,
+    weights: Weights,
+    orders: Tensor | None,
+    merge: bool,
+    saved: Tensor,
+    dy: Tensor,
+) -> Iterator[Gradients]:
+    _check(x, weights, orders)
+    batch, count = x.shape[0], 1 if merge else weights.dt_bias.shape[0]
+    check_saved(saved, x, _saved_size(kernels, x, weights, merge))
+    check("dy", dy, (batch * count, *x.shape[1:]), like=x)
+    dx = _new_result(x, 1)
+    grads = gradients_like(weights, torch.contiguous_format)
+    yield dx, *grads
+    walk, x, dy = _walk(x, orders), _walkable(x, kernels), _walkable(dy, kernels)
+    projected = _project(x, weights.x_proj, kernels)  # cheaper to redo than to keep for every layer
+    dprojected, du = (
+        torch.empty_like(projected),
+        _sequences(dx if merge else _new_result(x, count), batch),
+    )
+    inputs = _kernel_view(_sequences(x, batch).expand_as(du), projected, weights)
+    results = _kernel_view(du, dprojected, grads)
+    kernels.scan_backward(inputs, walk, True, saved, _sequences(dy, batch), None, results)
+    if not merge:
+        torch.sum(du, 1, keepdim=True, out=_sequences(dx, batch))
+    kernels.matmul(pixels(dx), pixels(dprojected), weights.x_proj.flatten(0, 1), True)
+    kernels.outer_sum(grads.x_proj.flatten(0, 1), pixels(dprojected), pixels(x))
 
 
-def _gradient(inputs: Any, kept: Any, dy: Any, _: Any) -> list[Tensor | None]:
-    *tensors, orders, keep, backend = inputs
-    saved = kept[0] if keep else _scan_2d(*tensors, orders, True, backend)[1]
-    return spread(_scan_2d_backward(*tensors, orders, saved.detach(), dy, backend), tensors)
-
-
-register_gradient(_scan_2d, _gradient, keep=lambda _, output: output[1:])
+@_scan_2d.gradient()
+def _gradient(
+    route: Route,
+    x: Tensor,
+    weights: Weights,
+    orders: Tensor | None,
+    merge: bool,
+    keep: bool,
+    saved: Tensor,
+    dy: Tensor,
+) -> Gradients:
+    if not keep:
+        saved = _scan_2d(route, x, weights, orders, merge, True).saved
+    return _scan_2d_backward(route, x, weights, orders, merge, saved.detach(), dy)
 
 
 def selective_scan_2d(
@@ -168,6 +194,7 @@ def selective_scan_2d(
     D: Tensor | None = None,
     *,
     orders: Tensor | None = None,
+    merge: bool = True,
     backend: str | None = None,
 ) -> Tensor:
     """Sums selective scans of a map in K directions: rows, columns, and each of those reversed.
@@ -184,21 +211,25 @@ def selective_scan_2d(
         D: (K·D,).
         orders: (K, H·W) or (batch, K, H·W) permutations that replace the four directions. Each
             lists the pixels, numbered row by row, in the order in which they are visited.
+        merge: if False, the directions are not summed.
         backend: "reference", "cpu", "triton" or "cuda"; the best for the device if None.
 
     Returns:
-        (batch, D, H, W), in x's dtype, or in float32 under autocast.
+        (batch, D, H, W), or unmerged (batch, K, D, H, W) in pixel order. It has x's dtype, or
+        float32 under autocast.
     """
-    tensors = x, x_proj_weight, dt_proj_weight, dt_bias, A, D
-    if not are_tensors(*tensors, orders):
-        _check(*tensors, orders)
-    backend = backends.choose("scan", x, backend)
-    if backend != backends.REFERENCE:
-        y = _scan_2d(*tensors, orders, needs_grad(*tensors), backend)[0]
+    weights, merge = Weights(x_proj_weight, dt_proj_weight, dt_bias, A, D), bool(merge)
+    if not are_tensors(x, *weights, orders):
+        _check(x, weights, orders)
+    route = _scan_2d.choose(x, backend)
+    if not route.is_reference:
+        y = _scan_2d(route, x, weights, orders, merge, needs_grad(x, *weights)).y
+        y = y if merge else y.unflatten(0, (x.shape[0], dt_bias.shape[0]))
         return y if x.dtype == y.dtype else y.to(result_dtype(x))
-    _check(*tensors, orders)
+    _check(x, weights, orders)
     if orders is not None:
         if has_values(orders):
             _check_permutations(orders)
         orders = orders.long()
-    return in_full_precision(reference.selective_scan_2d, *tensors, orders).to(result_dtype(x))
+    y = in_full_precision(reference.selective_scan_2d, x, *weights, orders, merge)
+    return y.to(result_dtype(x))

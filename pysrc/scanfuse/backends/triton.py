@@ -1,0 +1,37 @@
+"""The Triton back end."""
+
+from typing import TYPE_CHECKING
+
+from scanfuse.backends.gpu import GpuKernels
+
+if TYPE_CHECKING:  # the same package, under its name in the source tree
+    import triton_kernels as launchers
+else:
+    from scanfuse import _triton as launchers
+
+
+class TritonKernels(GpuKernels):
+    SCAN_STEPS = launchers.SCAN_STEPS
+    scan_tiling = staticmethod(launchers.scan_tiling)
+    scan_sweep = staticmethod(launchers.scan_sweep)
+    scan_carry = staticmethod(launchers.scan_carry)
+    scan_checkpoint = staticmethod(launchers.scan_checkpoint)
+    scan_reverse = staticmethod(launchers.scan_reverse)
+
+    cluster_match = staticmethod(launchers.cluster_match)
+    cluster_gather_parts = staticmethod(launchers.cluster_gather_parts)
+    cluster_spread = staticmethod(launchers.cluster_spread)
+
+    spectral_product = staticmethod(launchers.spectral_product)
+    spectral_weight_parts = staticmethod(launchers.spectral_weight_parts)
+    hermitian_step = staticmethod(launchers.hermitian_step)
+
+    depthwise_forward = staticmethod(launchers.depthwise_forward)
+    depthwise_backward = staticmethod(launchers.depthwise_backward)
+
+    channel_norm = staticmethod(launchers.channel_norm)
+    channel_norm_backward = staticmethod(launchers.channel_norm_backward)
+    norm_gate = staticmethod(launchers.norm_gate)
+
+
+bind = TritonKernels

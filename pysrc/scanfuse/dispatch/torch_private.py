@@ -1,0 +1,81 @@
+"""Every name of torch's that is not public, so that a new release can break only this file."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad as any_requires_grad
+from torch._C import _AutoDispatchBelowADInplaceOrView as below_autograd
+from torch._C import _current_autograd_node, _current_graph_task_id
+from torch._C._autograd import _get_sequence_nr as next_node_number
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+__all__ = [
+    "OpOverload",
+    "any_requires_grad",
+    "below_autograd",
+    "next_node_number",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
+
+
+def is_captured() -> bool:
+    """Whether the compiler, the exporter or the tracer is recording a graph."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
+def is_transformed() -> bool:
+    """Under these transforms a registered op would fail, or drop the tangents unnoticed."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        return True
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def constant[F: Callable[..., object]](function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def backward_pass() -> int:
+    """Identifies the one that this thread is working for; -1 outside of any."""
+    return _current_graph_task_id()
+
+
+def running_node_number() -> int | None:
+    """A thread numbers the autograd nodes that it makes. This is the one now running."""
+    node = _current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_unused(storages: list[torch.UntypedStorage], index: int) -> bool:
+    """Whether nothing but the list holds that storage."""
+    return sys.getrefcount(storages[index]) == 2 and (
+        torch._C._storage_Use_Count(storages[index]._cdata) == 1
+    )
+
+
+def softmax_backward(dy: Tensor, y: Tensor, axis: int) -> Tensor:
+    return torch._softmax_backward_data(dy, y, axis, y.dtype)
+
+
+def thread_pool() -> list[int | None]:
+    """The addresses of libtorch's `parallel_for` and thread count. Raises AttributeError."""
+    libtorch = ctypes.CDLL(torch._C.__file__)
+    functions = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+
+
+def compiler_failure() -> type[Exception]:
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    return BackendCompilerFailed
