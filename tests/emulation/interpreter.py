@@ -1,7 +1,9 @@
-"""Makes Triton's interpreter refuse any load or store outside the kernel's own tensors."""
+"""Makes Triton's interpreter refuse any load or store outside the kernel's own tensors, and round
+as a GPU does: by itself it cuts to bfloat16, multiplies that as integers, and ignores TF32."""
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
@@ -22,6 +24,31 @@ def _guarded(access, mask_at):
     return run
 
 
+def _floats(tile):
+    if tile.dtype.scalar == tl.bfloat16:
+        return (tile.data.astype(np.uint32) << 16).view(np.float32)
+    return tile.data.astype(np.float32)
+
+
+def _rounding(cast):
+    def run(self, tile, to):
+        if to.scalar == tl.bfloat16:
+            nearest = torch.tensor(_floats(tile)).bfloat16().view(torch.uint16)
+            return interpreter.TensorHandle(nearest.numpy(), tl.bfloat16)
+        if tile.dtype.scalar == tl.bfloat16:
+            tile = interpreter.TensorHandle(_floats(tile), tl.float32)
+        return cast(self, tile, to)
+
+    return run
+
+
+def _tensor_core(self, a, b, total, precision, _):
+    a, b = _floats(a), _floats(b)
+    if precision.name == "TF32":  # which leaves half values as they are
+        a, b = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (a, b))
+    return interpreter.TensorHandle(a @ b + total.data, tl.float32)
+
+
 def install():
     builder, start = interpreter.InterpreterBuilder, interpreter.GridExecutor._init_args_hst
 
@@ -38,3 +65,5 @@ def install():
     interpreter.GridExecutor._init_args_hst = record
     builder.create_masked_load = _guarded(builder.create_masked_load, 0)
     builder.create_masked_store = _guarded(builder.create_masked_store, 1)
+    builder.cast_impl = _rounding(builder.cast_impl)
+    builder.create_dot = _tensor_core
