@@ -15,6 +15,7 @@ import torch
 
 import scanfuse as sf
 from scanfuse.measure import check
+from tests.oracle import Oracle, noting_choices
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
@@ -58,33 +59,17 @@ def poisoned_memory():
         torch._C._set_deterministic_algorithms(False)
 
 
-def assert_matches(
-    variant,
-    call,
-    layout=lambda t: t,
-    outputs=check.OUTPUT_TOLERANCE,
-    gradients=check.GRADIENT_TOLERANCE,
-):
+def assert_matches(variant, call, layout=lambda t: t, **tolerance):
     """Outputs and every gradient, against the float64 reference."""
-    with poisoned_memory():
+    with poisoned_memory(), noting_choices() as choices:
         found = check.results(call, lambda t: layout(t.to(variant.device)))
-    exact = check.exact_results(call)
-    assert {n: t.shape for n, t in found.items()} == {n: t.shape for n, t in exact.items()}
-    errors = check.errors(found, exact)
-    beyond = {
-        n: e
-        for n, e in errors.items()
-        if not e <= (outputs if n.startswith("output") else gradients)
-    }
-    if beyond and next(iter(call.tensors.values())).element_size() == 2:
-        with sf.use_backend("reference"):  # where sums cancel, twice plain PyTorch's error will do
-            plain = check.errors(check.results(call), exact)
-        beyond = {
-            n: e
-            for n, e in beyond.items()
-            if not (variant.backend != "reference" and e <= 2 * plain[n])
-        }
-    assert not beyond
+    dtype = next(iter(call.tensors.values())).dtype
+    oracle = Oracle(call, choices, torch.finfo(dtype).eps)
+    assert {n: t.shape for n, t in found.items()} == {n: t.shape for n, t in oracle.exact.items()}
+    on_cpu = [dtype if call.rounds_inside else None]
+    plain_in = {"reference": [], "cpu": on_cpu}.get(variant.backend, [dtype])
+    allowed = call.tolerance.in_dtype(dtype)._replace(**tolerance)
+    assert not oracle.faults(found, allowed, plain_in if dtype.itemsize == 2 else [])
     return found
 
 

@@ -37,7 +37,7 @@ def test_profile_finds_the_layer_that_takes_the_memory(train):
 def test_the_scan_keeps_to_its_memory():
     call = samples.selective_scan_2d((1, 128, 256, 256), states=16, rank=4)
     size, projected = 128 * 256 * 256 * 4, 4 * 36 * 256 * 256 * 4
-    module = cases._Applied(torch.nn.Identity(), lambda _, **tensors: call.run(tensors)[0])
+    module = samples.record.Applied(torch.nn.Identity(), lambda _, **tensors: call.run(tensors)[0])
     assert sf.profile(module, **call.tensors).peak_bytes < 1.5 * size + projected
 
 

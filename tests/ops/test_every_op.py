@@ -1,17 +1,13 @@
 """What must hold for each op in scanfuse.measure.samples.CALLS, on each back end."""
 
-import contextlib
-import functools
 import threading
-from unittest import mock
 
 import pytest
 import torch
 
-from scanfuse import use_backend
 from scanfuse.measure import check
 from scanfuse.measure.samples import CALLS
-from scanfuse.ops.cluster import functions as cluster
+from tests.oracle import Oracle, noting_choices
 from tests.support import assert_matches, changed, is_emulated, needs, poisoned_memory
 
 pytestmark = pytest.mark.parametrize("op", CALLS)
@@ -22,34 +18,28 @@ def test_matches_float64(variant, op):
     assert_matches(variant, needs(variant, CALLS[op]()))
 
 
+@pytest.mark.large
+@pytest.mark.kernels_only
+@pytest.mark.one_per_backend
+def test_an_error_of_one_percent_in_the_smallest_gradient_is_caught(variant, op):
+    call = needs(variant, CALLS[op]())
+    with noting_choices() as choices:
+        found = check.results(call, lambda t: t.to(variant.device))
+    smallest = min((n for n in found if n.startswith("gradient")), key=lambda n: found[n].norm())
+    found[smallest] = 1.01 * found[smallest]
+    assert list(Oracle(call, choices).faults(found, call.tolerance)) == [smallest]
+
+
 @pytest.mark.parametrize("shape", [(1, 6, 1, 1), (1, 4, 1, 19), (1, 18, 17, 1)], ids=str)
 def test_thin_maps(variant, op, shape):
     assert_matches(variant, needs(variant, CALLS[op](shape)))
-
-
-@contextlib.contextmanager
-def same_near_ties(variant, call):
-    """Gives the reference the kernels' assignment, if each choice is within rounding of its own."""
-    with mock.patch.object(cluster, "cluster_diffuse", lambda _, assignment: assignment):
-        found = changed(call, lambda t: t.to(variant.device)).run()[1]
-        imposed = functools.partial(cluster.reference.cluster_aggregate, chosen=found.indices.cpu())
-        same = mock.patch.object(cluster.reference, "cluster_aggregate", imposed)
-        with use_backend("reference"):
-            best = changed(call, torch.Tensor.double).run()[1].scores
-            with same:
-                assert (best - changed(call, torch.Tensor.double).run()[1].scores).max() < 1e-6
-    with same:
-        yield
 
 
 @pytest.mark.large
 @pytest.mark.kernels_only
 @pytest.mark.parametrize("shape", [(3, 64, 37, 70), (1, 134, 9, 131)], ids=str)
 def test_many_blocks_and_threads(variant, op, shape):
-    kinked = op in ("fft_conv_block", "fourier_unit")  # some of so many ReLUs are at zero
-    call = needs(variant, CALLS[op](shape))
-    with same_near_ties(variant, call) if op == "clusters, hard" else contextlib.nullcontext():
-        assert_matches(variant, call, gradients=3e-3 if kinked else 1e-4)
+    assert_matches(variant, needs(variant, CALLS[op](shape)))
 
 
 @pytest.mark.large
@@ -101,12 +91,9 @@ def test_expanded_inputs_and_gradients(variant, op):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(variant, op, dtype):
-    """One rounding errs by about a fifth of eps. The FFT conv block rounds between its layers,
-    which moves some of its ReLUs across zero."""
-    call = changed(needs(variant, CALLS[op](NARROW)), lambda t: t.to(dtype))
-    eps = torch.finfo(dtype).eps
-    kinked = op == "fft_conv_block"
-    found = assert_matches(variant, call, outputs=eps, gradients=eps**0.5 if kinked else 2 * eps)
+    found = assert_matches(
+        variant, changed(needs(variant, CALLS[op](NARROW)), lambda t: t.to(dtype))
+    )
     assert found["output 0"].dtype == (torch.float32 if op == "head" else dtype)
 
 

@@ -15,20 +15,20 @@ def test_even_odd_and_prime_sizes(variant, size):
 @pytest.mark.large
 @pytest.mark.parametrize("size", [(48, 48), (339, 34), (256, 250), (49, 121), (163, 326)], ids=str)
 def test_larger_transforms(variant, size):
-    assert_matches(variant, samples.fourier_unit((1, 3, *size)), gradients=3e-3)
+    assert_matches(variant, samples.fourier_unit((1, 3, *size)))
 
 
 @pytest.mark.large
 @pytest.mark.kernels_only
 def test_a_side_with_two_large_prime_factors(variant):
     call = samples.fourier_unit((1, 1, 1, 163 * 167))
-    assert_matches(variant, call, gradients=3e-3)
+    assert_matches(variant, call)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("batch", [2, 3, 37])
 def test_many_small_items(variant, batch):
-    assert_matches(variant, samples.fourier_unit((batch, 9, 21, 10), 5), gradients=3e-3)
+    assert_matches(variant, samples.fourier_unit((batch, 9, 21, 10), 5))
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 40), (37, 2)])

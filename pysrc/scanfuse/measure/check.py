@@ -9,11 +9,10 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends import cpu
-from scanfuse.measure.samples import CALLS, Call
+from scanfuse.measure.samples import CALLS, Call, Tolerance
 from scanfuse.runtime.progress import track
 
-OUTPUT_TOLERANCE = 2e-5
-GRADIENT_TOLERANCE = 1e-4
+OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = Tolerance()
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,14 @@ def available_variants() -> list[Variant]:
     ]
 
 
-def relative_error(value: Tensor, expected: Tensor, floor: float = 1e-30) -> float:
-    difference = value.detach().cpu().double() - expected.detach().cpu().double()
-    return float(difference.norm() / expected.detach().cpu().double().norm().clamp(min=floor))
+def relative_error(value: Tensor, expected: Tensor) -> float:
+    value, expected = (t.detach().cpu().double() for t in (value, expected))
+    return float((value - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
-def results(call: Call, convert: Callable[[Tensor], Tensor] = lambda t: t) -> dict[str, Tensor]:
+def results(
+    call: Call, convert: Callable[[Tensor], Tensor] = lambda t: t, create_graph: bool = False
+) -> dict[str, Tensor]:
     """The outputs, and each input's gradient under fixed output gradients that any dtype holds."""
     tensors = {name: convert(tensor).detach() for name, tensor in call.tensors.items()}
     leaves = {name: t.requires_grad_() for name, t in tensors.items() if t.is_floating_point()}
@@ -71,7 +72,7 @@ def results(call: Call, convert: Callable[[Tensor], Tensor] = lambda t: t) -> di
         convert((torch.randint(-32, 33, y.shape, generator=generator) / 16).to(y.dtype))
         for y in outputs
     ]
-    grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
+    grads = torch.autograd.grad(outputs, list(leaves.values()), incoming, create_graph=create_graph)
     named = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
     return named | {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
@@ -82,14 +83,7 @@ def exact_results(call: Call) -> dict[str, Tensor]:
 
 
 def errors(found: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, float]:
-    """A result that all but cancels, or is zero by symmetry, is held to a share of the largest."""
-    floor = 1e-2 * max(float(tensor.norm()) for tensor in exact.values()) + 1e-30
-    return {
-        name: relative_error(
-            found[name], exact[name], 1e-30 if name.startswith("output") else floor
-        )
-        for name in exact
-    }
+    return {name: relative_error(found[name], exact[name]) for name in exact}
 
 
 @dataclass
@@ -106,7 +100,7 @@ def _verdict(name: str, variant: Variant, call: Call) -> Verdict:
         found = errors(results(call, lambda t: t.to(variant.device)), exact_results(call))
     kinds = [[e for key, e in found.items() if key.startswith(k)] for k in ("output", "gradient")]
     worst = [float(torch.tensor(kind).max()) for kind in kinds]  # torch's maximum keeps a NaN
-    passed = worst[0] <= OUTPUT_TOLERANCE and worst[1] <= GRADIENT_TOLERANCE
+    passed = all(error <= call.tolerance.of(key) for key, error in found.items())
     return Verdict(name, str(variant), worst[0], worst[1], passed)
 
 

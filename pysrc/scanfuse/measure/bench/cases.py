@@ -11,11 +11,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-import scanfuse.nn
-from scanfuse import backends, orders
+from scanfuse import backends
 from scanfuse.measure import samples
 from scanfuse.measure.bench import peers
-from scanfuse.measure.samples import Call, Shape
+from scanfuse.measure.samples.record import Applied, Call, Shape, Workload
 from scanfuse.models import C2SSM, MambaSR
 from scanfuse.models.mambasr import output_size
 from scanfuse.ops.scan.scan_2d import selective_scan_2d
@@ -129,27 +128,6 @@ def _without_orders(orders: Tensor, **tensors: Any) -> Tensor:
     return selective_scan_2d(**tensors)
 
 
-class _Applied(nn.Module):
-    def __init__(self, layer: nn.Module, how: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.layer, self.how = layer, how
-
-    def forward(self, **tensors: Tensor) -> Tensor:
-        return self.how(self.layer, **tensors)
-
-
-def layer(
-    kind: Callable[..., nn.Module], how: Callable[..., Tensor] = lambda m, x: m(x), **settings: Any
-) -> Callable[[Shape], Call]:
-    return lambda shape: Call(
-        "", _Applied(kind(shape[1], **settings), how), {"x": torch.randn(shape)}
-    )
-
-
-def ss2d(**settings: Any) -> Callable[[Shape], Call]:
-    return layer(scanfuse.nn.SS2D, lambda m, x: m(x.movedim(1, -1)), **settings)
-
-
 def c2ssm(**config: Any) -> Callable[[Shape], Call]:
     return lambda shape: Call("", C2SSM(**config), {"image": torch.rand(shape)})
 
@@ -162,7 +140,7 @@ def mambasr(scale: float = 4, queries: bool = False, **config: Any) -> Callable[
                 torch.rand(batch, height * width, 2) * torch.tensor(output_size(shape[2:], scale))
             ).long()
         return Call(
-            "", _Applied(MambaSR(**config), lambda m, **given: m(scale=scale, **given)), tensors
+            "", Applied(MambaSR(**config), lambda m, **given: m(scale=scale, **given)), tensors
         )
 
     return draw
@@ -178,56 +156,36 @@ def scan1d_case(shape: Shape, states: int, **settings: Any) -> Case:
     return Case("scan1d", f"N={states}", shape, draw, states=states, **settings)
 
 
-def _hilbert(shape: Shape) -> Call:
-    return samples.selective_scan_2d(shape, 16, 4, orders.hilbert(*shape[2:]))
+MODEL_WORKLOADS = [
+    Workload("c2ssm", "", (1, 3, 544, 960), draw=c2ssm()),
+    Workload("c2ssm", "", (2, 3, 256, 256), draw=c2ssm(), training=[True]),
+    Workload("c2ssm", "", (1, 3, 2160, 3840), draw=c2ssm(), is_large=True),
+    Workload("mambasr", "×4", (1, 3, 64, 96), draw=mambasr()),
+    Workload(
+        "mambasr", "×4, query points", (2, 3, 48, 48), draw=mambasr(queries=True), training=[True]
+    ),
+]
+
+
+def _shape(workload: Workload, device: torch.device, small: bool) -> Shape:
+    batch, channels, height, width = workload.shape
+    if small:
+        shrink = max(1, round((height * width / 2400) ** 0.5))
+        return min(batch, 2), channels, height // shrink, width // shrink
+    return (device.type == "cpu" and workload.cpu_batch) or batch, channels, height, width
 
 
 def standard_cases(device: torch.device, small: bool = False) -> list[Case]:
     """On a CPU the training batches are cut. `small` also shrinks the maps."""
-
-    def at(batch: int, channels: int, height: int, width: int, cut: int | None = None) -> Shape:
-        shrink = max(1, round((height * width / 2400) ** 0.5)) if small else 1
-        batch = min(batch, 2) if small else (cut or batch) if device.type == "cpu" else batch
-        return batch, channels, height // shrink, width // shrink
-
-    both = [
-        scan_case("MambaSR", at(64, 128, 48, 48, cut=8), 16, 4),
-        scan_case("MambaIR", at(4, 360, 64, 64, cut=2), 16, 12),
-        scan_case("MambaIR-light", at(8, 72, 64, 64), 10, 4),
-        scan_case("VMamba-T", at(128, 96, 56, 56, cut=16), 1, 6),
-        scan_case("VMamba-T", at(128, 768, 7, 7, cut=16), 1, 48),
-        scan_case("vanilla VMamba-T", at(128, 768, 14, 14, cut=8), 16, 24),
-        scan1d_case(at(8, 512, 32, 64, cut=2), 16),
-        Case("ss2d", "", at(64, 64, 48, 48, cut=4), ss2d()),
+    of_ops = [
+        dataclasses.replace(w, draw=functools.partial(w.draw or record.draw, **w.settings))
+        for record in samples.RECORDS.values()
+        for w in record.workloads
     ]
-    fourier = functools.partial(samples.fourier_unit, bias=False)
-    head = functools.partial(samples.streamed_head, scale=4, width=256, heads=16)
-    large = [
-        scan_case("MambaSR to 4K", at(1, 128, 540, 960), 16, 4),
-        scan_case("4K", at(1, 64, 2160, 3840), 16, 2),
-        Case("c2ssm", "", at(1, 3, 2160, 3840), c2ssm()),
-        Case("fourier", "", at(1, 32, 339, 510), fourier),
+    of_ops.sort(key=lambda w: not w.states)  # the scans come first
+    return [
+        Case(w.name, w.note, _shape(w, device, small), w.draw, training, states=w.states)
+        for w in (*of_ops, *MODEL_WORKLOADS)
+        for training in w.training
+        if w.draw and not (small and w.is_large)
     ]
-    cases = [
-        *(
-            dataclasses.replace(case, training=training)
-            for case in both
-            for training in (False, True)
-        ),
-        Case("orders", "N=16 Hilbert", at(1, 128, 180, 320), _hilbert),
-        Case("cluster", "ClusterScan", at(1, 32, 544, 960), layer(scanfuse.nn.ClusterScan, fold=4)),
-        Case("modulator", "", at(1, 32, 544, 960), layer(scanfuse.nn.SpatialChannelModulator)),
-        Case("ffn", "", at(1, 32, 544, 960), layer(scanfuse.nn.GatedFFN)),
-        Case("ffn", "", at(1, 128, 270, 480), layer(scanfuse.nn.GatedFFN)),
-        Case("c2ssm", "", at(1, 3, 544, 960), c2ssm()),
-        Case("c2ssm", "", at(2, 3, 256, 256), c2ssm(), training=True),
-        Case("fourier", "", at(64, 32, 48, 48), fourier),
-        Case("fourier", "", at(1, 32, 270, 480), fourier),
-        Case("fftconv", "", at(1, 64, 270, 480), layer(scanfuse.nn.FFTConv)),
-        Case("head", "×4", at(1, 64, 64, 96), head),
-        Case("mambasr", "×4", at(1, 3, 64, 96), mambasr()),
-        Case("mambasr", "×4, query points", at(2, 3, 48, 48), mambasr(queries=True), training=True),
-        *([] if small else large),
-    ]
-    ops = list(dict.fromkeys(case.op for case in cases))
-    return sorted(cases, key=lambda case: ops.index(case.op))

@@ -12,7 +12,8 @@ from scanfuse import nn
 from scanfuse.measure import samples
 from scanfuse.measure.bench import cases
 from scanfuse.measure.bench.cases import Case
-from scanfuse.measure.samples import Shape
+from scanfuse.measure.samples.record import Shape, layer
+from scanfuse.measure.samples.scan import ss2d
 
 ROUNDS = 6  # cases per op
 
@@ -56,7 +57,7 @@ def _makers(draw: random.Random, **settings: Any) -> dict[str, Callable[[], Case
         "scan1d": lambda: cases.scan1d_case(
             _shape(draw, channels, 2 * scanned), states, **settings
         ),
-        "ss2d": case("ss2d", f"N={states}", cases.ss2d(d_state=states), scanned // 2),
+        "ss2d": case("ss2d", f"N={states}", ss2d(d_state=states), scanned // 2),
         "cluster": draw.choice(
             [
                 case(
@@ -65,15 +66,13 @@ def _makers(draw: random.Random, **settings: Any) -> dict[str, Callable[[], Case
                     functools.partial(samples.clusters, depth=channels // heads + 1, **clustering),
                     dense,
                 ),
-                case(
-                    "cluster", f"layer {how}", cases.layer(nn.ClusterScan, **clustering), dense // 2
-                ),
+                case("cluster", f"layer {how}", layer(nn.ClusterScan, **clustering), dense // 2),
             ]
         ),
-        "modulator": case("modulator", "", cases.layer(nn.SpatialChannelModulator), dense),
-        "ffn": case("ffn", "", cases.layer(nn.GatedFFN), dense // 3),
+        "modulator": case("modulator", "", layer(nn.SpatialChannelModulator), dense),
+        "ffn": case("ffn", "", layer(nn.GatedFFN), dense // 3),
         "fourier": case("fourier", "", samples.fourier_unit, dense),
-        "fftconv": case("fftconv", "", cases.layer(nn.FFTConv), dense // 3),
+        "fftconv": case("fftconv", "", layer(nn.FFTConv), dense // 3),
         "c2ssm": case("c2ssm", "", cases.c2ssm(), 400_000 // share, 3),
         "mambasr": case(
             "mambasr", f"×{scale}", cases.mambasr(scale, settings["training"]), 4000 // share, 3

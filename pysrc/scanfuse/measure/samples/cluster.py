@@ -1,0 +1,50 @@
+"""Cluster aggregation with score diffusion."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scanfuse import nn
+from scanfuse.measure.samples.record import (
+    SMALL,
+    Call,
+    Shape,
+    Workload,
+    layer,
+    random_map,
+    random_weight,
+    record,
+)
+from scanfuse.ops.cluster import functions as cluster
+
+
+@record(
+    Workload("cluster", "ClusterScan", (1, 32, 544, 960), draw=layer(nn.ClusterScan, fold=4)),
+    checked={"clusters, hard": {"fold": 2}, "clusters, soft": {"assignment": "soft"}},
+    heads=range(1, 4),
+    depth=range(6, 21),
+    fold=range(1, 4),
+    centroids=[(i, j) for i in range(1, 4) for j in range(1, 4)],
+    assignment=["hard", "soft"],
+)
+def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **settings: Any) -> Call:
+    """Aggregates, and diffuses the centroids. Without a depth there is no key and no value."""
+    tensors = {"x": random_map(shape) + 0.5, "alpha": torch.tensor(2.0), "beta": torch.tensor(-0.3)}
+    for name in ("key", "value") if depth else ():
+        rows = heads * (depth or 0)
+        tensors |= {name: random_weight(rows, shape[1]), f"{name}_bias": torch.randn(rows) + 1}
+    if settings.get("assignment") == "soft":
+        tensors["alpha"] *= shape[2] * shape[3] / settings.get("fold", 1) ** 2 / 4
+
+    def run(x: Tensor, alpha: Tensor, beta: Tensor, **weights: Tensor) -> tuple[Tensor, Tensor]:
+        pairs: Any = {
+            n: (weights[n], weights[f"{n}_bias"]) for n in ("key", "value") if n in weights
+        }
+        placed: Any = {n: t.to(x.device) for n, t in settings.items() if isinstance(t, Tensor)}
+        centroids, assignment = cluster.cluster_aggregate(
+            x, alpha, beta, heads=heads, **pairs, **settings | placed
+        )
+        return centroids, cluster.cluster_diffuse(centroids, assignment)
+
+    return Call("cluster_match", run, tensors)
