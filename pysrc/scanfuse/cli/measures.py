@@ -12,6 +12,7 @@ from scanfuse.measure import bench as benchmarks
 from scanfuse.measure import check as checks
 from scanfuse.measure import info as installation
 from scanfuse.measure import profiling
+from scanfuse.measure.dry_run import DryRun
 from scanfuse.runtime import memory, plots
 from scanfuse.runtime.processes import pick_device
 
@@ -90,6 +91,31 @@ def bench(
         )
 
 
+def _print_measured(result: profiling.Profile) -> None:
+    rows = [
+        [s.layer, f"{s.seconds * 1e3:,.1f} ms", memory.spell(s.peak_bytes)] for s in result.layers
+    ]
+    common.print_table(["layer", "time", "peak memory"], rows)
+
+
+def _print_counted(result: DryRun) -> None:
+    kinds = sorted(result.product_flops)
+    headings = ["layer", "peak memory", "launches", "ours", "GB moved", "waits"]
+    rows = [
+        [
+            counts.layer,
+            memory.spell(counts.peak_bytes),
+            f"{counts.launches:,}",
+            f"{counts.own_launches:,}",
+            f"{counts.bytes_moved / 1e9:,.3f}",
+            f"{counts.host_syncs:,}",
+            *(f"{counts.product_flops.get(kind, 0) / 1e9:,.2f}" for kind in kinds),
+        ]
+        for counts in (*result.layers, result)
+    ]
+    common.print_table([*headings, *(f"{kind} GFLOP" for kind in kinds)], rows)
+
+
 def profile(
     model: ModelName,
     image: Annotated[Path | None, Argument(help="[default: noise]")] = None,
@@ -101,12 +127,22 @@ def profile(
     settings: Settings = None,
     train: Annotated[bool, Option("--train", help="Run the backward pass too.")] = False,
     depth: Annotated[int, Option(min=1, help="How many parts of a layer's name count.")] = 1,
+    batch: Annotated[int, Option(min=1, help="How many copies of the image run at once.")] = 1,
+    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    autocast: Annotated[
+        bool, Option("--autocast", help="Keep float32 weights, and autocast to --dtype.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Count what a GPU would do, on any machine.")
+    ] = False,
     device: Device = None,
     plot: Plot = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's time and true peak memory, in total and per layer."""
     plots.check_name(plot)
+    if dry_run and plot:
+        raise ValueError("a dry run has no times to plot")
     result, source, output = profiling.profile_model(
         model,
         image,
@@ -116,25 +152,32 @@ def profile(
         config=common.parse_settings(settings),
         train=train,
         depth=depth,
+        batch=batch,
+        dtype=dtype,
+        autocast=autocast,
+        dry_run=dry_run,
         device=device,
     )
     sizes = [f"{width}x{height}" for height, width in (source, output)]
-    title = f"{model}, {' to '.join(dict.fromkeys(sizes))}, {'training' if train else 'forward'}"
-    hardware = installation.describe(pick_device(device))
+    parts = [model, " to ".join(dict.fromkeys(sizes)), *[f"batch {batch}"] * (batch > 1)]
+    parts += [dtype + " autocast" * autocast] * (dtype != "float32")
+    title = ", ".join([*parts, "training" if train else "forward"])
+    hardware = "a GPU (counted, not run)" if dry_run else installation.describe(pick_device(device))
     if as_json:
         common.print_json(
             {"case": title, "weights": weights or "initial", "hardware": hardware, **vars(result)}
         )
     else:
-        rows = [
-            [s.layer, f"{s.seconds * 1e3:,.1f} ms", memory.spell(s.peak_bytes)]
-            for s in result.layers
-        ]
-        common.print_table(["layer", "time", "peak memory"], rows)
+        peak, resident = memory.spell(result.peak_bytes), memory.spell(result.resident_bytes)
+        if isinstance(result, DryRun):
+            _print_counted(result)
+            total = f"peak {peak} above the {resident} of weights and input"
+        else:
+            _print_measured(result)
+            total = f"{result.seconds:.2f} s; peak {peak} above the {resident} in use at the start"
         for layer, reason in result.unfused.items():
             say(f"{layer} left the fused path: {reason}")
         say(f"{title}, with {weights or 'initial weights (no --weights)'}, on {hardware}")
-        peak, resident = memory.spell(result.peak_bytes), memory.spell(result.resident_bytes)
-        say(f"{result.seconds:.2f} s; peak {peak} above the {resident} in use at the start")
-    if plot:
+        say(f"{result.multiply_adds / 1e9:,.3f} G multiply-adds; {total}")
+    if plot and isinstance(result, profiling.Profile):
         plots.memory_over_time(result.timeline, title, plot)

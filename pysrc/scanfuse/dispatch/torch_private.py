@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +13,12 @@ from torch._C import _current_autograd_node, _current_graph_task_id
 from torch._C._autograd import _get_sequence_nr as next_node_number
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
     "OpOverload",
+    "TorchDispatchMode",
     "any_requires_grad",
     "below_autograd",
     "next_node_number",
@@ -66,6 +69,26 @@ def is_unused(storages: list[torch.UntypedStorage], index: int) -> bool:
 
 def softmax_backward(dy: Tensor, y: Tensor, axis: int) -> Tensor:
     return torch._softmax_backward_data(dy, y, axis, y.dtype)
+
+
+def is_mutating(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def decomposition(op: OpOverload) -> Callable[..., object] | None:
+    """What eager PyTorch runs for an op that is only a composition of others."""
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return (lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)) if is_composite else None
+
+
+def dispatching_to(key: str) -> Any:
+    """A context in which this thread's calls pass through that dispatch key, on any tensor."""
+    return torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(key))
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, True)[0]
 
 
 def thread_pool() -> list[int | None]:

@@ -1,22 +1,25 @@
 """The time and true peak memory of a module, in total and per layer."""
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 from scanfuse.data import images
 from scanfuse.data.files import PathLike
+from scanfuse.dispatch.checks import check_choice, check_positive
 from scanfuse.inference import footprint
 from scanfuse.inference.footprint import Size
 from scanfuse.inference.running import Weights, model_for
+from scanfuse.measure.dry_run import DryRun, count_without_data
+from scanfuse.measure.layers import on_twins, run_in_stretches, tensors_in
 from scanfuse.models import MambaSR
 from scanfuse.models.mambasr import output_size
-from scanfuse.nn.watching import unfused_layers, watch
 from scanfuse.runtime import memory, processes
 
 
@@ -39,101 +42,100 @@ class Profile:
     layers: list[Stretch] = field(default_factory=list)
     timeline: list[Stretch] = field(default_factory=list)
     unfused: dict[str, str] = field(default_factory=dict)
+    multiply_adds: int = 0
 
 
-class _Recorder:
-    """Cuts the run into stretches wherever a module starts or ends, forward or backward."""
-
-    def __init__(self, device: torch.device, depth: int) -> None:
-        self.device, self.depth = device, depth
+class _Gauge:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.timeline: list[Stretch] = []
-        self.active: list[str] = []
         memory.release_freed()
-        self.resident, self.layer = memory.in_use(device), "(start)"
+        self.resident = memory.in_use(device)
         self._restart()
 
     def _restart(self) -> None:
         memory.reset_peak(self.device)
         self.began = time.perf_counter()
 
-    def switch(self, layer: str) -> None:
+    def read(self, layer: str) -> None:
         processes.synchronise(self.device)
         seconds, peak = time.perf_counter() - self.began, memory.peak(self.device) - self.resident
-        self.timeline.append(Stretch(self.layer, seconds, max(0, peak)))
-        self.layer = layer
+        self.timeline.append(Stretch(layer, seconds, max(0, peak)))
         self._restart()
 
-    def _mark_backward(self, values: Any) -> None:
-        """The gradient of what the stretch has just made starts that stretch's backward pass."""
-        label = f"{self.layer} backward"
-        for tensor in tree_leaves(values):
-            if (
-                isinstance(tensor, Tensor)
-                and tensor.grad_fn
-                and self.marked.setdefault(tensor.grad_fn, label) is label
-            ):
-                tensor.register_hook(lambda _: self.switch(label))
 
-    def enter(self, name: str, inputs: Any) -> None:
-        self._mark_backward(inputs)
-        self.active.append(".".join(name.split(".")[: self.depth]))
-        self.switch(self.active[-1])
+@contextlib.contextmanager
+def _undone(module: nn.Module, arguments: Any, device: torch.device) -> Iterator[Any]:
+    """Gives the arguments for a run that leaves nothing changed. Only buffers are copied."""
+    buffers = {buffer.data_ptr() for buffer in module.buffers() if type(buffer) is Tensor}
 
-    def leave(self, _: str, outputs: Any) -> None:
-        self._mark_backward(outputs)
-        name = self.active.pop()
-        self.switch(self.active[-1] if self.active else f"(after {name})")
+    def twin_of(x: Tensor) -> Tensor:
+        return x.clone() if type(x) is Tensor and x.data_ptr() in buffers else x
 
-    def run(self, module: nn.Module, inputs: Any, keywords: Any) -> None:
-        self.marked: dict[Any, str] = {}
-        outputs = module(*inputs, **keywords)
-        if torch.is_grad_enabled():
-            self._mark_backward(outputs)
-            self.marked.clear()
-            total = sum(
-                y.float().mean()
-                for y in tree_leaves(outputs)
-                if isinstance(y, Tensor) and y.requires_grad
-            )
-            leaves = [
-                t
-                for t in (*module.parameters(), *tree_leaves(inputs))
-                if isinstance(t, Tensor) and t.requires_grad
-            ]
-            if not isinstance(total, Tensor):
-                raise ValueError("train needs a parameter or an input that requires a gradient")
-            del outputs
-            torch.autograd.grad(total, leaves, allow_unused=True)
-        self.switch("")
-
-
-def profile(
-    module: nn.Module, *inputs: Any, train: bool = False, depth: int = 1, **keywords: Any
-) -> Profile:
-    """Runs `module(*inputs, **keywords)` once, and with `train` its backward pass too.
-
-    On a CPU memory is the process's resident size, so native scratch counts. Layers are grouped by
-    the first `depth` parts of their names. The module's mode and gradients are left as they were.
-    """
-    if depth < 1:
-        raise ValueError(f"depth must be at least 1, got {depth}")
-    tensors = [t for t in (*tree_leaves(inputs), *module.parameters()) if isinstance(t, Tensor)]
-    recorder = _Recorder(tensors[0].device if tensors else torch.device("cpu"), depth)
     with (
-        watch(module, recorder.enter, recorder.leave),
-        unfused_layers(module) as unfused,
-        torch.set_grad_enabled(train),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        on_twins(module, arguments, twin_of) as (given, _),
     ):
-        recorder.run(module, inputs, keywords)
+        yield given
+
+
+@overload
+def profile(module: nn.Module, *inputs: Any, dry_run: Literal[True], **keywords: Any) -> DryRun: ...
+@overload
+def profile(module: nn.Module, *inputs: Any, **keywords: Any) -> Profile: ...
+def profile(
+    module: nn.Module,
+    *inputs: Any,
+    train: bool = False,
+    depth: int = 1,
+    dry_run: bool = False,
+    **keywords: Any,
+) -> Profile | DryRun:
+    """Measures `module(*inputs, **keywords)`, and with `train` its backward pass too.
+
+    It runs twice: the first run counts the multiply-adds, and pays for whatever is imported,
+    compiled or set up only once. On a CPU memory is the process's resident size, so native scratch
+    counts. Layers are grouped by the first `depth` parts of their names. The module's statistics
+    and gradients, and torch's random state, are left as they were.
+
+    With `dry_run` nothing is computed. It counts what a GPU would do, on any machine, and the
+    inputs may be meta tensors.
+    """
+    if dry_run:
+        return count_without_data(module, inputs, keywords, train, depth)
+    tensors = tensors_in((inputs, keywords, *module.parameters(), *module.buffers()))
+    device = tensors[0].device if tensors else torch.device("cpu")
+    if device.type == "meta":
+        raise ValueError("meta tensors have no data to run on: pass dry_run=True")
+    with (
+        _undone(module, (inputs, keywords), device) as given,
+        FlopCounterMode(display=False) as flops,
+    ):
+        run_in_stretches(module, given[0], given[1], train, depth, lambda layer: None)
+    with _undone(module, (inputs, keywords), device) as given:
+        gauge = _Gauge(device)
+        unfused = run_in_stretches(module, given[0], given[1], train, depth, gauge.read)
     layers: dict[str, Stretch] = {}
-    for stretch in recorder.timeline:
+    for stretch in gauge.timeline:
         layer = layers.setdefault(stretch.layer, Stretch(stretch.layer, 0.0, 0))
         layer.seconds += stretch.seconds
         layer.peak_bytes = max(layer.peak_bytes, stretch.peak_bytes)
     seconds = sum(s.seconds for s in layers.values())
     peak = max(s.peak_bytes for s in layers.values())
     shown = [s for s in layers.values() if not s.layer.startswith("(") or s.seconds > seconds / 500]
-    return Profile(seconds, peak, recorder.resident, shown, recorder.timeline, unfused)
+    return Profile(
+        seconds, peak, gauge.resident, shown, gauge.timeline, unfused, flops.get_total_flops() // 2
+    )
+
+
+def _require_memory(
+    model: Any, job: str, sides: Size, size: Size, batch: int, device: torch.device
+) -> None:
+    needed = footprint.estimate(model, sides, size, batch=batch)
+    if model.training:
+        needed += footprint.estimate(model, sides, (1, 1), training=True, batch=batch)
+        needed += model.memory_budget if isinstance(model, MambaSR) else 0  # the head's bands
+    memory.require(needed, device, job)
 
 
 def profile_model(
@@ -146,11 +148,20 @@ def profile_model(
     config: Mapping[str, Any] | None = None,
     train: bool = False,
     depth: int = 1,
+    batch: int = 1,
+    dtype: str = "float32",
+    autocast: bool = False,
     device: processes.Device = None,
-) -> tuple[Profile, Size, Size]:
+    dry_run: bool = False,
+) -> tuple[Profile | DryRun, Size, Size]:
     """Profiles "c2ssm" or "mambasr" on an image file or on noise. Returns the input's and the
-    output's sizes too. `size` is the output's, and the image is resized to suit it."""
-    device = processes.pick_device(device)
+    output's sizes too. `size` is the output's, and the image is resized to suit it. With
+    `autocast` the weights stay float32, and `dtype` is autocast's."""
+    check_positive("batch", batch)
+    check_choice("dtype", dtype, ("bfloat16", "float16", *["float32"] * (not autocast)))
+    if dry_run and device is not None:
+        raise ValueError("a dry run takes no device: it counts for a GPU, on any machine")
+    device = torch.device("cpu") if dry_run else processes.pick_device(device)
     model = model_for(name, config, weights, device).train(train)
     enlarging = isinstance(model, MambaSR)
     if scale is not None and not enlarging:
@@ -163,15 +174,15 @@ def profile_model(
     else:
         size = size or (2160, 3840)
         sides = max(1, round(size[0] / factor)), max(1, round(size[1] / factor))
-    needed = footprint.estimate(model, sides, size)
-    needed += footprint.estimate(model, sides, (1, 1), training=True) if train else 0
-    if train and isinstance(model, MambaSR):  # the head's gradient runs in bands
-        needed += model.memory_budget
-    memory.require(needed, device, f"{name} at {size[1]}x{size[0]}")
-    x = images.read_image(image).rgb() if image else torch.rand(1, *sides, 3).permute(0, 3, 1, 2)
-    x = (x if x.shape[2:] == sides else images.bicubic(x, sides)).to(device)
-    keywords: dict[str, Any] = {"train": train, "depth": depth}
+    if dry_run:
+        x = torch.empty(1, *sides, 3, device="meta").permute(0, 3, 1, 2)
+    else:
+        _require_memory(model, f"{name} at {size[1]}x{size[0]}", sides, size, batch, device)
+        x = images.read_image(image).rgb() if image else torch.rand(1, *sides, 3).movedim(3, 1)
+        x = (x if x.shape[2:] == sides else images.bicubic(x, sides)).to(device)
+    stored = torch.float32 if autocast else getattr(torch, dtype)
+    x = torch.cat([x] * batch).to(stored)
+    keywords: dict[str, Any] = {"train": train, "depth": depth, "dry_run": dry_run}
     keywords |= {"size": size} if enlarging else {}
-    if device.type == "cuda":  # kernels are compiled at their first call
-        profile(model, x, **keywords)
-    return profile(model, x, **keywords), sides, size
+    with torch.autocast(device.type, getattr(torch, dtype) if autocast else None, autocast):
+        return profile(model.to(stored), x, **keywords), sides, size
