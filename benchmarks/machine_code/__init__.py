@@ -12,11 +12,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from benchmarks.machine_code.binary import Kernel
+from benchmarks.machine_code.binary import Kernel, digest, remembered
 from benchmarks.machine_code.flow import Flow
 from benchmarks.machine_code.semantics import Threads
 from benchmarks.machine_code.walk import Walk
@@ -121,10 +122,17 @@ def _doubts(walk: Walk) -> Sequence[str]:
 
 
 _flow = functools.cache(Flow)
+_METHOD = digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
 @functools.cache
 def count(launch: Launch) -> Counts:
+    _, *settings = vars(launch).values()
+    key = _METHOD, digest(launch.kernel.cubin), launch.kernel.name, settings
+    return remembered(key, lambda: count_afresh(launch))
+
+
+def count_afresh(launch: Launch) -> Counts:
     kernel, flow = launch.kernel, _flow(launch.kernel)
     block_warps = math.ceil(launch.threads / 32)
     warps = math.prod(launch.grid) * block_warps

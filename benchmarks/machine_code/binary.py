@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
+import pickle
 import re
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +26,20 @@ def cuobjdump(binary: bytes, *options: str, folder: str | None = None) -> str:
         return subprocess.check_output(command, text=True, cwd=folder)
 
 
+def remembered[T](key: object, make: Callable[[], T]) -> T:
+    """Disassembling and counting take about as long as compiling, so Triton's cache keeps them."""
+    cache = get_cache_manager(hashlib.sha256(repr(key).encode()).hexdigest())
+    path = cache.get_file("kept") or cache.put(pickle.dumps(make()), "kept")
+    return pickle.loads(Path(path).read_bytes())
+
+
 def _remembered(binary: bytes, *options: str) -> str:
-    """Disassembling takes about as long as compiling, so it is kept in Triton's cache too."""
-    cache = get_cache_manager(hashlib.sha256(binary + repr(options).encode()).hexdigest())
-    path = cache.get_file("dump") or cache.put(cuobjdump(binary, *options), "dump", binary=False)
-    return Path(path).read_text()
+    return remembered((digest(binary), options), lambda: cuobjdump(binary, *options))
+
+
+@functools.cache
+def digest(binary: bytes) -> str:
+    return hashlib.sha256(binary).hexdigest()
 
 
 def resources(binary: bytes, *options: str) -> dict[str, dict[str, int]]:

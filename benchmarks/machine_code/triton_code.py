@@ -65,3 +65,10 @@ def launch_of(kernel: JITFunction, grid: tuple[int, ...], arguments: dict[str, A
     threads, shared = 32 * code.metadata.num_warps, code.metadata.shared
     sides = (*map(int, grid), 1, 1)[:3]
     return Launch(Kernel(code.asm["cubin"], code.name), sides, threads, shared, tuple(values))
+
+
+def specialisation(kernel: JITFunction, arguments: dict[str, Any]) -> str:
+    """What Triton compiles a kernel anew for. It is found without compiling."""
+    *_, bind = kernel.device_caches[driver.active.get_current_device()]
+    _, kinds, options = bind(**arguments)
+    return f"{kernel.fn.__module__}.{kernel.__name__} {kinds} {sorted(options.items())}"

@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from benchmarks.machine_code import Counts, Launch, count, walk  # noqa: E402
+from benchmarks.machine_code import Counts, Launch, count, count_afresh, walk  # noqa: E402
 from benchmarks.machine_code.binary import Kernel  # noqa: E402
 from benchmarks.machine_code.triton_code import launch_of  # noqa: E402
 
@@ -48,7 +48,7 @@ def test_leaps_give_what_walking_each_trip_gives(monkeypatch):
     launch = launch_of(nested, (3,), {"x": X, "num_warps": 1, "jobs": 40, "steps": 203})
     leapt = count(launch)
     monkeypatch.setattr(walk, "FIRST_TRIPS", 1000)
-    assert count.__wrapped__(launch) == leapt
+    assert count_afresh(launch) == leapt
 
 
 @triton.jit(do_not_specialize=("a", "b"))
