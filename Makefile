@@ -16,7 +16,7 @@ $(VENV)/installed: $(NATIVE) | $(BIN)/pip
 	touch $@
 
 $(VENV)/installed-dev: $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]" $(PINS)
 	touch $@ $(VENV)/installed
 
 demo: $(VENV)/installed
@@ -36,6 +36,8 @@ lint: $(VENV)/installed-dev
 # The sanitizers, every GPU target, inductor, Python 3.15 and the oldest torch. It needs no GPU.
 matrix: $(VENV)/installed-dev
 	$(BIN)/pytest -m matrix
+	$(MAKE) test VENV=build/python-3.15 PYTHON=$$(cd / && python3.15 $(WHICH))
+	$(MAKE) test VENV=build/oldest-torch PINS="'torch==2.10.*'"
 
 # With the Python that has torch and Triton. It needs no network and no .venv.
 gpu: PYTHON ?= python3

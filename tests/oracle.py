@@ -98,10 +98,11 @@ def _to_tf32(t):
 
 
 def narrow_products(operands):
-    """Makes each product what cuBLAS or cuDNN gives in "tf32" or in a half dtype."""
+    """Makes each product what cuBLAS or cuDNN gives in "tf32" or in a half dtype. A sum of two
+    half maps is half too."""
     if operands == "tf32":
         return _Arithmetic(PRODUCTS, _to_tf32, lambda t: t)
-    return _Arithmetic(PRODUCTS, *[lambda t: t.to(operands).to(t.dtype)] * 2)
+    return _Arithmetic(PRODUCTS | {aten.add}, *[lambda t: t.to(operands).to(t.dtype)] * 2)
 
 
 def _jitter(seed):

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 
 from tests.support import ROOT, run
@@ -79,3 +80,20 @@ def test_native_modules_do_not_link_to_torch():
         assert "libc.so" in linked and not any(
             name in linked for name in ("torch", "c10", "cudart")
         )
+
+
+def _constants(folder, pattern):
+    """By name, with kNormFloor and NORM_FLOOR spelt alike."""
+    sources = (p for p in (ROOT / folder).rglob("*") if p.is_file() and p.suffix != ".pyc")
+    found = (pair for path in sources for pair in re.findall(pattern, path.read_text(), re.M))
+    return {(name.replace("_", "").lower(), float(value)) for name, value in found}
+
+
+def test_the_kernels_constants_are_the_references():
+    number = r"(\d[\d.e-]*)"
+    defined = _constants("pysrc/scanfuse/reference", rf"^([A-Z_]+) = {number}")
+    copied = _constants("csrc", rf"constexpr float k(\w+) = {number}f")
+    copied |= _constants("triton_kernels", rf"^([A-Z_]+) = tl.constexpr\({number}\)")
+    shared = {(name, value) for name, value in copied if name in dict(defined)}
+    assert {"normfloor", "stdeps"} <= dict(shared).keys()
+    assert shared <= defined

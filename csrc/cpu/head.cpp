@@ -12,6 +12,7 @@ namespace scanfuse {
 namespace {
 
 constexpr i64 kPatches = 24;  // per table
+constexpr float kStdEps = 1e-5f;
 
 // The outputs along an axis, in runs that have the same two cells.
 struct Runs {
@@ -176,7 +177,7 @@ void head_moments(const View& moments, const View& features, const Axis& rows, c
           for_row_sums(
               pixels.count, depth, [=](i64 p, i64 c) { return load(t[p] + c) * load(t[p] + c); },
               [&](i64 p, Vec squares) {
-                store(factors + p, 1.f / (sqrt(squares / float(depth - 1)) + 1e-5f));
+                store(factors + p, 1.f / (sqrt(squares / float(depth - 1)) + kStdEps));
               });
           for (i64 c = 0; c < depth; c += kLanes) {
             Vec total{};

@@ -1,9 +1,11 @@
 import dataclasses
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import scanfuse as sf
 from scanfuse import backends
@@ -56,3 +58,25 @@ def test_without_kernels_it_warns_once(monkeypatch):
         results = [sf.fourier_unit(X, WEIGHT) for _ in range(2)]
     assert ["no compiler" in str(warning.message) for warning in caught] == [True]
     torch.testing.assert_close(results[0], X)
+
+
+def _in_a_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("run", [lambda f: f(), _in_a_thread], ids=["later", "in a thread"])
+def test_a_checkpoint_is_recomputed_on_its_own_back_end(reentrant, run):
+    """On a GPU, autograd always works in a thread of its own."""
+    seen = []
+
+    def layer(x):
+        seen.append(backends.choose("fourier_forward", x))
+        return sf.fourier_unit(x, WEIGHT).square()
+
+    y = checkpoint(layer, X.clone().requires_grad_(), use_reentrant=reentrant)
+    with sf.use_backend("reference"):
+        y = checkpoint(layer, y, use_reentrant=reentrant)
+    run(checkpoint(layer, y, use_reentrant=reentrant).sum().backward)
+    assert seen == ["cpu", "reference", "cpu"] * 2

@@ -1,8 +1,10 @@
+import pytest
 import torch
 
+import scanfuse as sf
 from scanfuse.dispatch.layout import new_map
-from scanfuse.dispatch.recycling import recycling
-from tests.support import assert_close, tiny_c2ssm
+from scanfuse.dispatch.recycling import SMALLEST_BYTES, recycling
+from tests.support import assert_close, tiny_c2ssm, tiny_mambasr
 
 LIKE = torch.empty(1, 1, 512, 512)
 
@@ -30,3 +32,19 @@ def test_a_model_gives_the_same_results(monkeypatch):
     monkeypatch.setattr("scanfuse.dispatch.recycling.SMALLEST_BYTES", 1)
     for found, wanted in zip(results(), expected, strict=True):
         assert_close(found, wanted, 0)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda: sf.nn.ClusterScan(16)(torch.randn(1, 16, 256, 260)),
+        lambda: tiny_mambasr().features(torch.rand(1, 3, 360, 370)),
+    ],
+    ids=["ClusterScan", "MambaSR.features"],
+)
+@torch.no_grad()
+def test_a_large_result_is_an_ordinary_tensor(result):
+    y = result()
+    size, first = y.numel(), y[0, 0, 0, 0].item()
+    assert y.nbytes > SMALLEST_BYTES and y.untyped_storage().nbytes() == y.nbytes
+    assert y.resize_(2 * size)[0] == first
