@@ -34,6 +34,10 @@ def code_of(launch: OwnLaunch) -> list[Counts]:
     return [machine_code.count(one) for one in found if math.prod(one.grid)]
 
 
+def _itself(launch: OwnLaunch) -> OwnLaunch:
+    return launch
+
+
 def nothing(_: OwnLaunch) -> None:
     pass
 
@@ -153,6 +157,10 @@ class Run:
         """Of half tensors with some values for each of that many pixels, so not of weights."""
         copies = [event.note for event in self.events() if event.name in ("_to_copy", "copy_")]
         return sum(a.itemsize == 2 and b == torch.float32 and n % pixels == 0 for a, b, n in copies)
+
+    @property
+    def own_launches(self) -> list[OwnLaunch]:
+        return [event.note for event in self.events(_itself) if event.kind == "own"]
 
     def specialisations(self) -> set[str]:
         """One for each kernel that Triton would compile."""

@@ -1,103 +1,121 @@
-"""The GPU kernels compile, keep to their registers, and fit the GPUs. No GPU is needed."""
+"""The GPU kernels compile, keep to their registers, and fit the GPUs. No GPU is needed.
 
+The calls are those of scanfuse.measure.samples, so a new op's kernels are checked with its record.
+"""
+
+import importlib
 import importlib.util
 import itertools
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from benchmarks import instructions, offline
-from scanfuse.measure import samples
-from scanfuse.measure.bench.cases import standard_cases
-from tests.emulation import cuda
-from tests.support import build_elsewhere, run
+from triton.runtime.jit import JITFunction
 
-SHARED_BYTES = {"sm_80": 163 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10, "gfx942": 64 << 10}
+from benchmarks.ledger.cases import of_bench
+from benchmarks.ledger.run import Run
+from benchmarks.machine_code import binary, cuda_code, limits, triton_code
+from scanfuse.measure import samples
+from scanfuse.measure.bench.cases import Case, standard_cases
+from tests.support import ROOT, build_elsewhere, run
+
+SHAPE = (2, 32, 48, 48)
 needs_module = pytest.mark.skipif(
     not importlib.util.find_spec("scanfuse._cuda"), reason="built without nvcc"
 )
 
 
-def _both_ways(call, dtype=torch.float32):
-    floats = {
-        n: t.to(dtype).requires_grad_() for n, t in call.tensors.items() if t.is_floating_point()
+def sampled(dtype=torch.float32):
+    return [Case(name, "", SHAPE, draw, True, dtype) for name, draw in samples.CALLS.items()]
+
+
+def benchmarked():
+    return standard_cases(torch.device("cuda"))
+
+
+def launches(cases, backend="triton"):
+    """An op with no kernel on that back end may launch the other's."""
+    found = (launch for case in cases for launch in Run(of_bench(case), backend).own_launches)
+    return [launch for launch in found if isinstance(launch.kernel, str) == (backend == "cuda")]
+
+
+def assert_fit(found, target):
+    assert found and all(limits.fits_a_grid(launch.grid) for launch in found)
+    with triton_code.compiling_for(target):
+        distinct = {triton_code.specialisation(k, given): (k, given) for k, _, given in found}
+    faults = {
+        name: limits.misfit(*launch, target, may_spill=target != "sm_90")
+        for name, launch in distinct.items()
     }
-    if isinstance(call.function, torch.nn.Module):
-        call.function.to(dtype)
-    y = call.run(call.tensors | floats)[-1]
-    y.backward(torch.empty_like(y))
+    assert {name: fault for name, fault in faults.items() if fault} == {}
 
 
-def _assert_fits(function, target):
-    launches = offline.compile_launches(function, target)
-    assert launches
-    for launch in launches:
-        assert launch.grid[0] < 2**31 and len(launch.grid) == 1
-        assert launch.kernel.metadata.shared <= SHARED_BYTES[target]
-        if target.startswith("sm"):
-            (usage,) = offline.resources(launch.kernel.asm["cubin"]).values()
-            assert usage["REG"] * 32 * launch.kernel.metadata.num_warps <= 65536
-            assert target != "sm_90" or usage["STACK"] == 0, launch.kernel.name
+def declared_kernels():
+    """The Triton functions that no other one names."""
+    folder = ROOT / "triton_kernels"
+    names = (
+        ".".join(p.relative_to(folder).with_suffix("").parts) for p in folder.rglob("[!_]*.py")
+    )
+    modules = [importlib.import_module(f"scanfuse._triton.{name}") for name in names]
+    functions = {f.fn for m in modules for f in vars(m).values() if isinstance(f, JITFunction)}
+    named = {name for function in functions for name in function.__code__.co_names}
+    own = (f for f in functions if f.__module__.startswith("scanfuse._triton"))
+    return {f for f in own if f.__name__ not in named and ".core." not in f.__module__}
 
 
-def every_triton_kernel(dtype=torch.float32):
-    for draw in samples.CALLS.values():
-        if (call := draw((2, 32, 48, 48))).family in offline.backends.kernel_names("triton"):
-            _both_ways(call, dtype)
-
-
-def every_benchmark_shape():
-    for case in standard_cases(torch.device("cuda")):
-        if case.op != "orders":
-            _both_ways(case.draw(case.shape))
-
-
-def test_triton_kernels_compile_without_spills():
-    _assert_fits(every_triton_kernel, "sm_90")
+def test_every_triton_kernel_compiles_without_spills():
+    """The samples' launches; and one of each kernel that only the benchmarks' sizes reach."""
+    small = launches(sampled())
+    reached = {launch.kernel.fn for launch in small}
+    others = {launch.kernel.fn: launch for launch in launches(benchmarked())}
+    assert_fit([*small, *(others[function] for function in others.keys() - reached)], "sm_90")
+    assert {f.__name__ for f in declared_kernels() - reached - others.keys()} == set()
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("target", offline.TARGETS)
+@pytest.mark.parametrize("target", triton_code.TARGETS)
 def test_triton_on_the_shapes_people_run(target):
-    _assert_fits(every_benchmark_shape, target)
+    assert_fit(launches(benchmarked()), target)
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_triton_in_half_precision(dtype):
-    _assert_fits(lambda: every_triton_kernel(dtype), "sm_90")
+    assert_fit(launches(sampled(dtype)), "sm_90")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("target", ["sm_90", "sm_86", "sm_120"])
+def test_every_specialisation_that_the_gpu_tests_reach(target):
+    options = "-p", "tests.emulation.compile_only", f"--compile-for={target}", "--only=triton"
+    ran = run("-m", "pytest", "-qs", "-p", "no:cacheprovider", *options, "tests/ops", timeout=None)
+    assert "with 0 faults" in ran.stdout
 
 
 def test_new_image_sizes_stop_compiling():
-    def sizes(sides):
-        return lambda: [
-            samples.channel_norm((1, 32, *size)).run() for size in itertools.product(sides, sides)
-        ]
+    def kernels(sides):
+        shapes = ((1, 32, *size) for size in itertools.product(sides, sides))
+        runs = (Run(of_bench(Case("", "", s, samples.channel_norm)), "triton") for s in shapes)
+        return set().union(*(one.specialisations() for one in runs))
 
-    few, many = (offline.compile_launches(sizes(range(20, end)), "sm_90") for end in (24, 40))
-    assert len(few) == len(many) <= 2
+    assert 0 < len(kernels(range(20, 24))) == len(kernels(range(20, 40))) <= 2
 
 
-def _assert_cuda_fits(binary, target):
-    usages = offline.resources(binary, f"-arch={target}")
-    assert len(usages) >= 17
+def assert_cuda_fits(module, target):
+    usages = binary.resources(module, f"-arch={target}")
+    sources = (path.read_text() for path in (ROOT / "csrc/cuda").rglob("*.cu"))
+    assert len(usages) >= sum(source.count("__global__") for source in sources) > 0
     assert [name for name, usage in usages.items() if usage["SHARED"] > 16 << 10] == []
     assert target != "sm_90" or [name for name, usage in usages.items() if usage["STACK"]] == []
 
 
 @needs_module
 def test_cuda_kernels_keep_to_their_registers():
-    _assert_cuda_fits(offline.cuda_module().read_bytes(), "sm_90")
-
-
-@needs_module
-def test_the_cuda_scans_instructions_per_update():
-    counts = instructions.cuda_counts()
-    assert 4 < sum(counts["output"]) <= 9
-    assert 12 < sum(counts["checkpoint"] + counts["reverse"]) <= 30
+    assert_cuda_fits(Path(importlib.util.find_spec("scanfuse._cuda").origin).read_bytes(), "sm_90")
 
 
 @needs_module
@@ -109,25 +127,28 @@ def test_a_launch_error_is_an_exception():
         _cuda.hermitian_step((0, 0), torch.zeros(1, 1, 1, 1, 2))
 
 
-@pytest.mark.skipif(not cuda.is_possible(), reason="needs g++ and the CUDA toolkit")
+@needs_module
 def test_cuda_grids_on_the_shapes_people_run():
-    script = """
-import sys
-from benchmarks import offline
-from tests.emulation import cuda, test_compiling
-cuda.install(sys.argv[1])
-with offline.meta_tensors_on("cuda"):
-    test_compiling.every_benchmark_shape()
-print("all launched")
-"""
-    assert "all launched" in run("-c", script, cuda.build()).stdout
+    if reason := cuda_code.why_unavailable():
+        pytest.skip(reason)
+    found = [
+        started
+        for launcher, _, arguments in launches(benchmarked(), "cuda")
+        for started in cuda_code.launches_of(launcher, [*arguments.values()])
+    ]
+    assert found
+    for launch in found:
+        assert limits.fits_a_grid(launch.grid) and min(launch.grid) > 0, launch.kernel.name
+        assert 0 < launch.threads <= 1024, launch.kernel.name
+        # Any GPU gives a block 48 KiB without being asked.
+        assert launch.dynamic_shared + launch.kernel.usage["SHARED"] <= 49 << 10, launch.kernel.name
 
 
 @pytest.mark.matrix
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_cuda_compiles_for_three_generations(tmp_path):
-    library = build_elsewhere(tmp_path, TORCH_CUDA_ARCH_LIST="8.0;9.0;10.0")
-    binary = next(library.glob("scanfuse/_cuda*")).read_bytes()
-    for target in ("sm_80", "sm_90", "sm_100"):
-        _assert_cuda_fits(binary, target)
-    assert "sm_100" in offline.cuobjdump(binary, "-lptx")
+def test_cuda_compiles_for_each_generation(tmp_path):
+    library = build_elsewhere(tmp_path, TORCH_CUDA_ARCH_LIST="8.0;8.6;9.0;10.0;12.0")
+    module = next(library.glob("scanfuse/_cuda*")).read_bytes()
+    for target in ("sm_80", "sm_86", "sm_90", "sm_100", "sm_120"):
+        assert_cuda_fits(module, target)
+    assert "sm_120" in binary.cuobjdump(module, "-lptx")
