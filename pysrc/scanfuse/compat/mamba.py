@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from scanfuse.compat.scans import selective_scan_fn
 from scanfuse.dispatch.checks import check
 from scanfuse.nn import scan_layer
+from scanfuse.nn.shortcut import Shortcut
 
 
 class Mamba(nn.Module):
@@ -45,7 +46,7 @@ class Mamba(nn.Module):
         self.A_log = scan_layer.exempt_from_decay(
             scan_layer.initial_log_rates(inner, d_state, device)
         )
-        self.D = scan_layer.exempt_from_decay(torch.ones(inner, device=device))
+        self.D = scan_layer.exempt_from_decay(scan_layer.initial_skips(inner, device))
         self.in_proj = nn.Linear(d_model, 2 * inner, bias, **factory)
         self.conv1d = nn.Conv1d(
             inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **factory
@@ -62,6 +63,20 @@ class Mamba(nn.Module):
             )
         vars(self.dt_proj.bias)["_no_reinit"] = True  # which Mamba's training scripts look for
         self.out_proj = nn.Linear(inner, d_model, bias, **factory)
+        self._conv1d, self._dt_proj = Shortcut(self, "conv1d"), Shortcut(self, "dt_proj")
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        if not (weights := self._conv1d.weights(self)):
+            return self.conv1d(x)
+        (taps, bias), *_ = weights  # as a 2D convolution, which keeps the channels last
+        padding = 0, taps.shape[2] - 1
+        return F.conv2d(x[:, :, None], taps[:, :, None], bias, 1, padding, 1, len(taps))[:, :, 0]
+
+    def _steps(self, r: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Δ before its softplus, and a bias that the scan is to add in float32."""
+        if weights := self._dt_proj.weights(self):
+            return F.linear(r, weights[0][0]), weights[0][1]
+        return self.dt_proj(r), None
 
     def forward(self, hidden_states: Tensor, inference_params: Any = None) -> Tensor:
         if inference_params is not None:
@@ -70,11 +85,8 @@ class Mamba(nn.Module):
             )
         check("hidden_states", hidden_states, ("batch", "L", self.d_model))
         x, z = self.in_proj(hidden_states).mT.chunk(2, 1)
-        # As a 2D convolution, which keeps the channels last.
-        taps, padding = self.conv1d.weight[:, :, None], (0, self.d_conv - 1)
-        x = F.conv2d(x[:, :, None], taps, self.conv1d.bias, padding=padding, groups=self.d_inner)
-        u = self.act(x[:, :, 0, : z.shape[2]].mT)
-        r, B, C = self.x_proj(u).split([self.dt_rank, self.d_state, self.d_state], 2)
-        delta, A = F.linear(r, self.dt_proj.weight), scan_layer.rates(self.A_log)
-        y = selective_scan_fn(u.mT, delta.mT, A, B.mT, C.mT, self.D, z, self.dt_proj.bias, True)
+        u = self.act(self._convolve(x)[..., : z.shape[2]])
+        r, B, C = self.x_proj(u.mT).split([self.dt_rank, self.d_state, self.d_state], 2)
+        (delta, bias), A = self._steps(r), scan_layer.rates(self.A_log)
+        y = selective_scan_fn(u, delta.mT, A, B.mT, C.mT, self.D, z, bias, True)
         return self.out_proj(y.mT)

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _any_requires_grad as any_requires_grad
 from torch._C import _AutoDispatchBelowADInplaceOrView as below_autograd
 from torch._C import _current_autograd_node, _current_graph_task_id
 from torch._C._autograd import _get_sequence_nr as next_node_number
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -27,6 +30,12 @@ __all__ = [
     "tree_map",
     "tree_unflatten",
 ]
+
+# Not a subclass, which may be quantised or sharded. The last two stand in while exporting.
+PLAIN_TENSORS = nn.Parameter, Tensor, FakeTensor, FunctionalTensor
+# A module's attributes: its tables, and the method by which DataParallel copies it for a device.
+CHILDREN, PARAMETERS, REPLICATE = "_modules", "_parameters", "_replicate_for_data_parallel"
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 def is_captured() -> bool:
@@ -102,3 +111,26 @@ def compiler_failure() -> type[Exception]:
     from torch._dynamo.exc import BackendCompilerFailed
 
     return BackendCompilerFailed
+
+
+def global_hooks() -> list[Callable[..., object]]:
+    if not all_modules._has_any_global_hook():
+        return []
+    return [hook for table in HOOKS for hook in getattr(all_modules, f"_global{table}").values()]
+
+
+def hook_tables(module: nn.Module | None) -> list[dict[int, object]]:
+    """Of every kind, state dicts' too. With None, the global ones."""
+    attributes = vars(all_modules if module is None else module)
+    return [v for k, v in attributes.items() if k.endswith("_hooks") and isinstance(v, dict)]
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails as a bad index does, without waiting for the device."""
+    torch._assert_async(condition, message)
+
+
+def as_no_view(y: Tensor) -> Tensor:
+    """A view of a result that nothing else holds, as a tensor of its own, with no copy. `+=` on a
+    view would drop the hook that FSDP puts on a module's output."""
+    return torch.ops.aten._unsafe_view(y, y.shape)

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from scanfuse.dispatch.checks import check_choice, check_map, check_positive
 from scanfuse.dispatch.recycling import recycling
 from scanfuse.nn import SS2D, ClusterScan, GatedFFN
-from scanfuse.nn.modulator import add_modulator, run_modulator
-from scanfuse.nn.parts import affine, group
+from scanfuse.nn.modulator import Modulating
+from scanfuse.nn.norms import ChannelNorm
+from scanfuse.nn.parts import same_conv
+from scanfuse.nn.shortcut import Shortcut
 from scanfuse.ops.conv import resample
+from scanfuse.ops.conv.depthwise import gated_ffn
 from scanfuse.ops.conv.padding import crop_or_pad
 from scanfuse.ops.conv.pointwise import pointwise
-from scanfuse.ops.norm.channel import channel_norm
-from scanfuse.reference.norm import RMS_EPS
 
 MULTIPLE = 8
 # What leaves no trace in the parameters' shapes: three folds, the centroid grid, and 1 if soft.
@@ -23,60 +24,66 @@ RELEASED_CLUSTERING = [4, 2, 1, 2, 2, 0]
 RELEASED_LEVELS, RELEASED_DEPTH = [32, 64, 128, 2, 4, 4], 4  # widths and depths; latent and refine
 
 
-def _norm(dim: int) -> Any:
-    return group(body=nn.ParameterDict({"weight": torch.ones(dim), "bias": torch.zeros(dim)}))
+class Block(Modulating):
+    """`x += SSSM(n) + modulator(n)` with `n = norm1(x)`, and then `x += ffn(norm2(x))`."""
 
-
-class Block(nn.Module):
     def __init__(
         self, dim: int, expansion: float, mixer: nn.Module | None = None, modulator: bool = False
     ) -> None:
         super().__init__()
-        self.norm1 = _norm(dim) if mixer is not None or modulator else None
+        self.norm1 = ChannelNorm(dim) if mixer is not None or modulator else None
         self.SSSM, self.modulated = mixer, modulator
         if modulator:
-            add_modulator(self, dim)
-        self.norm2 = _norm(dim)
+            self._add_modulator(dim)
+        self.norm2 = ChannelNorm(dim)
         self.ffn = GatedFFN(dim, expansion)
+        self._was_ss2d = isinstance(mixer, SS2D)
+        self._mixer = Shortcut(self, shallow=["SSSM"]) if isinstance(mixer, ClusterScan) else None
+        self._ffn = Shortcut(self, "norm2", "ffn")
 
-    def _mix(self, x: Tensor, norm: Any) -> Tensor:
-        normed = channel_norm(x, *affine(norm.body), centred=False, eps=RMS_EPS)
-        if isinstance(self.SSSM, SS2D):
-            x = x + self.SSSM(normed.movedim(1, -1)).movedim(-1, 1)
-        elif self.SSSM is not None:
-            x = self.SSSM(normed, residual=x)
-        return run_modulator(self, normed, x) if self.modulated else x
+    def _mix(self, x: Tensor, normed: Tensor) -> Tensor:
+        mixer = self.SSSM
+        if mixer is None:
+            return x
+        # What wraps or replaces a mixer gets its layout, unless it is our other one.
+        if isinstance(mixer, SS2D) or (self._was_ss2d and not isinstance(mixer, ClusterScan)):
+            return x + mixer(normed.movedim(1, -1)).movedim(-1, 1)
+        if self._mixer is not None and self._mixer.weights(self) is not None:
+            return mixer(normed, residual=x)
+        return x + mixer(normed)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.norm1 is not None:
-            x = self._mix(x, self.norm1)
-        return self.ffn(x, norm=affine(self.norm2.body), residual=True)
+        if (norm1 := self.norm1) is not None:
+            normed = norm1(x)
+            x = self._mix(x, normed)
+            x = self._modulate(normed, x) if self.modulated else x
+            del normed
+        if weights := self._ffn.weights(self):
+            norm, (expand, _), (taps, _), (project, _) = weights
+            return gated_ffn(x, expand, taps, project, norm=norm, residual=True)
+        return x + self.ffn(self.norm2(x))
 
 
 class Down(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.body = nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(4 * inputs, outputs, 1))
+        self._shortcut = Shortcut(self, "body")
 
     def forward(self, x: Tensor) -> Tensor:
-        return resample.down(x, *affine(self.body[1]))
+        weights = self._shortcut.weights(self)
+        return resample.down(x, *weights[0]) if weights else self.body(x)
 
 
 class Up(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(inputs, 4 * outputs, 1), nn.PixelShuffle(2))
+        self._shortcut = Shortcut(self, "body")
 
     def forward(self, x: Tensor) -> Tensor:
-        return resample.up(x, *affine(self.body[0]))
-
-
-class Merge(nn.Conv2d):
-    def __init__(self, dim: int) -> None:
-        super().__init__(2 * dim, dim, 1)
-
-    def forward(self, x: Tensor, skip: Tensor) -> Tensor:  # type: ignore[override]
-        return pointwise(x, self.weight, self.bias, other=skip)
+        weights = self._shortcut.weights(self)
+        return resample.up(x, *weights[0]) if weights else self.body(x)
 
 
 class C2SSM(nn.Module):
@@ -128,7 +135,7 @@ class C2SSM(nn.Module):
             return nn.Sequential(*(mixing(level) for _ in range(depths[level])))
 
         top, middle, bottom = widths
-        self.input_proj = nn.Conv2d(3, top, 3, padding=1)
+        self.input_proj = same_conv(3, top)
         self.down = Down(top, top)
         self.encoder_level1 = plain(0, depths[0])
         self.down1_2 = Down(top, middle)
@@ -136,20 +143,26 @@ class C2SSM(nn.Module):
         self.down2_3 = Down(middle, bottom)
         self.encoder_level3 = plain(2, depths[2])
         self.latent = plain(2, latent_depth)
-        self.reduce_chan_level3 = Merge(bottom)
+        self.reduce_chan_level3 = nn.Conv2d(2 * bottom, bottom, 1)
         self.decoder_level3 = decoder(2)
         self.up3_2 = Up(bottom, middle)
-        self.reduce_chan_level2 = Merge(middle)
+        self.reduce_chan_level2 = nn.Conv2d(2 * middle, middle, 1)
         self.decoder_level2 = decoder(1)
         self.up2_1 = Up(middle, top)
-        self.reduce_chan_level1 = Merge(top)
+        self.reduce_chan_level1 = nn.Conv2d(2 * top, top, 1)
         self.decoder_level1 = decoder(0)
         self.refine = plain(0, refine_depth)
         self.up = Up(top, top)
-        self.output_proj = nn.Conv2d(top, 3, 3, padding=1)
+        self.output_proj = same_conv(top, 3)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.trunc_normal_(module.weight, std=0.02)
+        self._stem = Shortcut(self, "input_proj", "down")
+        self._tail = Shortcut(self, "up", "output_proj")
+        self._stages = [
+            Shortcut(self, f"reduce_chan_level{level}", shallow=[f"decoder_level{level}"])
+            for level in (1, 2, 3)
+        ]
 
         self._clustering = [*folds, *centroids, int(assignment == "soft")]
         if mixer == "cluster" and self._clustering != RELEASED_CLUSTERING:
@@ -176,7 +189,8 @@ class C2SSM(nn.Module):
     def _restore(self, image: Tensor) -> Tensor:
         height, width = image.shape[2:]
         x = crop_or_pad(image, height + -height % MULTIPLE, width + -width % MULTIPLE)
-        x = resample.conv_then_down(x, affine(self.input_proj), affine(self.down.body[1]))
+        weights = self._stem.weights(self)
+        x = resample.conv_then_down(x, *weights) if weights else self.down(self.input_proj(x))
         skips = []
         for encoder, down in (
             (self.encoder_level1, self.down1_2),
@@ -185,14 +199,18 @@ class C2SSM(nn.Module):
         ):
             skips.append(encoder(x))
             x = down(skips[-1])
-        for merge, decoder, up in (
-            (self.reduce_chan_level3, self.decoder_level3, self.up3_2),
-            (self.reduce_chan_level2, self.decoder_level2, self.up2_1),
-            (self.reduce_chan_level1, self.decoder_level1, self.refine),
+        for shortcut, reduce, decoder, up in (
+            (self._stages[2], self.reduce_chan_level3, self.decoder_level3, self.up3_2),
+            (self._stages[1], self.reduce_chan_level2, self.decoder_level2, self.up2_1),
+            (self._stages[0], self.reduce_chan_level1, self.decoder_level1, self.refine),
         ):
-            x = merge(x, skips.pop())
-            for block in decoder:  # one by one, as calling the stage would keep its input alive
-                x = block(x)
+            if weights := shortcut.weights(self):
+                x = pointwise(x, *weights[0], other=skips.pop())
+                for block in decoder:  # one by one, as calling the stage would keep its input alive
+                    x = block(x)
+            else:
+                x = decoder(reduce(torch.cat([x, skips.pop()], 1)))
             x = up(x)
-        x = resample.up_then_conv(x, affine(self.up.body[0]), affine(self.output_proj))
+        weights = self._tail.weights(self)
+        x = resample.up_then_conv(x, *weights) if weights else self.output_proj(self.up(x))
         return image + crop_or_pad(x, height, width)

@@ -15,13 +15,18 @@ from scanfuse.dispatch.checks import (
     check_positive,
     has_values,
 )
+from scanfuse.dispatch.precision import autocast_dtype, compute_dtype, in_full_precision
 from scanfuse.dispatch.recycling import recycling
+from scanfuse.dispatch.torch_private import assert_on_device
 from scanfuse.models.encoders import ENCODERS
 from scanfuse.nn import SS2D, FFTConv
-from scanfuse.nn.parts import Conv3x3, affine, group
+from scanfuse.nn.norms import HeadNorm
+from scanfuse.nn.parts import chain, same_conv
+from scanfuse.nn.shortcut import Affine, Shortcut
+from scanfuse.ops.conv.conv3x3 import conv3x3
 from scanfuse.ops.head.folding import MEMORY_BUDGET, head, head_at
 from scanfuse.ops.norm.channel import channel_norm
-from scanfuse.reference.head import Attention, Head
+from scanfuse.reference.head import Attention, Head, magnify
 
 # In the published checkpoints, but never used by the published code.
 UNUSED = ("conv2.", "encoder.sub_mean.", "encoder.add_mean.")
@@ -43,11 +48,28 @@ def output_size(sides: Any, scale: Any = None, size: Any = None) -> tuple[int, i
     return size[0], size[1]
 
 
-def _normalise(x: Tensor, norm: nn.LayerNorm) -> Tensor:
-    return channel_norm(x, *affine(norm), centred=True, eps=norm.eps)
+def _as_tensor(size: tuple[int, int], like: Tensor) -> Tensor:
+    """(batch, 2), filled on the device: a copy from the host could not be in a CUDA graph."""
+    return torch.stack([like.new_full(like.shape[:1], s, dtype=torch.int64) for s in size], 1)
+
+
+def _check_inside(queries: Tensor, size: Tensor) -> None:
+    inside = ((queries >= 0) & (queries < size[:, None])).all()
+    message = "queries must be (row, column) pixels inside size, and some are not"
+    if not queries.is_cpu:
+        assert_on_device(inside, message)
+    elif has_values(queries) and not inside:
+        raise ValueError(message)
+
+
+def _scaled_sum(x: Tensor, scale: Tensor, branch: Tensor) -> Tensor:
+    """In x's dtype, where a float32 scale would otherwise widen the whole residual stream."""
+    return torch.addcmul(branch, x, scale.to(x.dtype)[:, None, None])
 
 
 class Block(nn.Module):
+    """Maps (batch, width, H, W) to the same. Its norms and its scan see (batch, H, W, width)."""
+
     def __init__(self, width: int, fft_conv: bool, d_state: int, expand: float) -> None:
         super().__init__()
         self.skip_scale = nn.Parameter(torch.ones(width))
@@ -56,43 +78,64 @@ class Block(nn.Module):
         self.conv_blk = None
         if fft_conv:
             self.skip_scale2 = nn.Parameter(torch.ones(width))
-            self.conv_blk = group(cab=nn.Sequential(FFTConv(width), nn.GELU(), FFTConv(width)))
+            self.conv_blk = chain(cab=nn.Sequential(FFTConv(width), nn.GELU(), FFTConv(width)))
             self.ln_2 = nn.LayerNorm(width)
+        self._norms = {name: Shortcut(self, name) for name in ("ln_1", "ln_2")[: 1 + fft_conv]}
+
+    def _normalise(self, name: str, x: Tensor) -> Tensor:
+        norm = getattr(self, name)
+        if name in self._norms and (weights := self._norms[name].weights(self)):
+            return channel_norm(x, *weights[0], centred=True, eps=norm.eps)
+        return norm(x.movedim(1, -1)).movedim(-1, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        scanned = self.self_attention(_normalise(x, self.ln_1).movedim(1, -1)).movedim(-1, 1)
-        x = torch.addcmul(scanned, x, self.skip_scale[:, None, None])
+        scanned = self.self_attention(self._normalise("ln_1", x).movedim(1, -1)).movedim(-1, 1)
+        x = _scaled_sum(x, self.skip_scale, scanned)
         del scanned
         if self.conv_blk is None:
             return x
-        convolved = self.conv_blk.cab(_normalise(x, self.ln_2))
-        return torch.addcmul(convolved, x, self.skip_scale2[:, None, None])
+        return _scaled_sum(x, self.skip_scale2, self.conv_blk(self._normalise("ln_2", x)))
 
 
 class Group(nn.Module):
     def __init__(self, width: int, blocks: int, *settings: Any) -> None:
         super().__init__()
         stack = nn.Sequential(*(Block(width, *settings) for _ in range(blocks)))
-        self.residual_group = group(blocks=stack)
-        self.conv = Conv3x3(width, width)
+        self.residual_group = chain(blocks=stack)
+        self.conv = same_conv(width, width)
+        self._shortcut = Shortcut(self, "conv")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(self.residual_group.blocks(x), residual=x)
+        y, weights = self.residual_group(x), self._shortcut.weights(self)
+        return conv3x3(y, *weights[0], residual=x) if weights else x + self.conv(y)
 
 
 class Galerkin(nn.Module):
-    """The parameters of one attention layer of the head."""
+    """One attention layer of the head, over all the pixels of (batch, width, H, W)."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
+        self.heads = heads
         self.qkv_proj = nn.Conv2d(width, 3 * width, 1)
         self.o_proj1 = nn.Conv2d(width, width, 1)
         self.o_proj2 = nn.Conv2d(width, width, 1)
-        self.kln, self.vln = (nn.LayerNorm([heads, 1, width // heads]) for _ in range(2))
+        self.kln, self.vln = (HeadNorm(heads, width // heads) for _ in range(2))
+        self.act = nn.GELU()
 
-    def weights(self) -> Attention:
-        parts = self.qkv_proj, self.o_proj1, self.o_proj2, self.kln, self.vln
-        return Attention(*[affine(part) for part in parts])
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv_proj(x).flatten(2).unflatten(1, (self.heads, -1)).mT.chunk(3, -1)
+        kernel = in_full_precision(_mean_product, self.kln(k), self.vln(v))
+        attended = (q @ kernel.to(q.dtype)).mT.reshape(x.shape)
+        return x + self.o_proj2(self.act(self.o_proj1(x + attended)))
+
+
+def _mean_product(k: Tensor, v: Tensor) -> Tensor:
+    return k.mT @ v / k.shape[2]
+
+
+def _as_head(weights: list[Affine]) -> Head:
+    layers = Attention(*weights[1:6]), Attention(*weights[6:11])
+    return Head(weights[0], layers, weights[11], weights[12])
 
 
 class MambaSR(nn.Module):
@@ -145,6 +188,7 @@ class MambaSR(nn.Module):
         self.conv1 = Galerkin(head_width, heads)
         self.fc1 = nn.Conv2d(head_width, hidden_width, 1)
         self.fc2 = nn.Conv2d(hidden_width, 3, 1)
+        self._head = Shortcut(self, "conv00", "conv0", "conv1", "fc1", "fc2")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for key in [key for key in state if key.removeprefix(prefix).startswith(UNUSED)]:
@@ -152,15 +196,26 @@ class MambaSR(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def features(self, image: Tensor) -> Tensor:
+        """The (batch, width, h, w) map that the head magnifies."""
+        x = torch.rsub(image, -1, alpha=-2)  # 2·image − 1, in one launch
+        if (half := autocast_dtype(x)) and x.dtype != torch.float64:
+            x = x.to(half)  # as the first convolution would
         with recycling():
-            x = self.encoder(2 * image - 1)
+            x = self.encoder(x)
             for layer in self.layers:
                 x = layer(x)
         return x
 
     def head_weights(self) -> Head:
-        layers = self.conv0.weights(), self.conv1.weights()
-        return Head(affine(self.conv00), layers, affine(self.fc1), affine(self.fc2))
+        if weights := self._head.weights(self):
+            return _as_head(weights)
+        raise RuntimeError("the head has been edited or hooked, so its weights do not describe it")
+
+    def _plain_head(self, features: Tensor, y: Tensor, x: Tensor, size: Tensor) -> Tensor:
+        """The pixels (y, x), broadcast to (batch, rows, columns), of outputs of these sizes."""
+        magnified = in_full_precision(magnify, features, y, x, size).to(features.dtype)
+        attended = self.conv1(self.conv0(self.conv00(magnified)))
+        return self.fc2(F.gelu(self.fc1(attended))).to(compute_dtype(features))
 
     def forward(
         self,
@@ -180,7 +235,13 @@ class MambaSR(nn.Module):
         if queries is not None:
             return self._at(image, scale, size, queries)
         sides = output_size(image.shape[2:], scale, size)
-        detail = head(self.features(image), sides, self.head_weights(), self.memory_budget)
+        features = self.features(image)
+        if weights := self._head.weights(self):
+            detail = head(features, sides, _as_head(weights), self.memory_budget)
+        else:
+            y, x = [torch.arange(side, device=image.device) for side in sides]
+            detail = self._plain_head(features, y[:, None], x, _as_tensor(sides, image))
+        del features
         base = F.interpolate(image.to(detail.dtype), sides, mode="bilinear")
         return torch.add(base, detail, alpha=0.5).to(image.dtype)
 
@@ -188,13 +249,14 @@ class MambaSR(nn.Module):
         batch = image.shape[0]
         check("queries", queries, (batch, "Q", 2), like=image, dtypes=_INTEGERS)
         if scale is not None or not isinstance(size, Tensor):
-            size = torch.tensor(
-                output_size(image.shape[2:], scale, size), device=image.device
-            ).expand(batch, 2)
+            size = _as_tensor(output_size(image.shape[2:], scale, size), image)
         check("size", size, (batch, 2), like=image, dtypes=_INTEGERS)
-        if has_values(queries) and ((queries < 0) | (queries >= size[:, None])).any():
-            raise ValueError("queries must be (row, column) pixels inside size, and some are not")
-        detail = head_at(self.features(image), queries.long(), size.long(), self.head_weights())
+        _check_inside(queries, size)
+        features, queries, size = self.features(image), queries.long(), size.long()
+        if weights := self._head.weights(self):
+            detail = head_at(features, queries, size, _as_head(weights))
+        else:
+            detail = self._plain_head(features, *queries[:, None].unbind(-1), size)[:, :, 0]
         grid = ((2 * queries + 1).to(detail.dtype) / size[:, None] - 1).flip(-1)[:, None]
         base = F.grid_sample(
             image.to(detail.dtype), grid, padding_mode="border", align_corners=False

@@ -1,24 +1,15 @@
 """Small pieces that the layers and the models share."""
 
-from typing import Any
+from collections import OrderedDict
 
-from torch import Tensor, nn
-
-from scanfuse.ops.conv.conv3x3 import conv3x3
+from torch import nn
 
 
-def group(**children: nn.Module) -> Any:
-    """A module that only gives its children their published names."""
-    return nn.ModuleDict(children)
+def chain(**children: nn.Module) -> nn.Sequential:
+    """A Sequential whose children have their published names."""
+    return nn.Sequential(OrderedDict(children))
 
 
-def affine(module: Any) -> tuple[Tensor, Tensor]:
-    return module.weight, module.bias
-
-
-class Conv3x3(nn.Conv2d):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, 3, padding=1)
-
-    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-        return conv3x3(x, self.weight, self.bias, residual=residual, relu=relu)
+def same_conv(inputs: int, outputs: int) -> nn.Conv2d:
+    """A 3×3 convolution that keeps the size."""
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
