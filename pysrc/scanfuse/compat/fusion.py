@@ -1,128 +1,91 @@
 """Moves other projects' SS2D modules onto the 2D scan, where that changes nothing they compute."""
 
-import copy
-import functools
-import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from scanfuse.compat import rewrites
+from scanfuse.compat import patches
+from scanfuse.compat.comparison import NotFusable, faithful_rewrites
+from scanfuse.compat.rewrites import Rewrite
 from scanfuse.nn.scan_layer import ScanLayer
-
-TOLERANCE = 5e-4
-# Batch, height, width and whether in training mode. Windows of up to 16 differ from rows here.
-TRIALS = (2, 5, 9, True), (1, 18, 23, False)
 
 
 @dataclass
 class Fusion:
     fused: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)  # each with the reason
+    note: str = ""  # why there was nothing to try, if so
 
     def __str__(self) -> str:
-        lines = [
-            f"fused {len(self.fused)} modules: {', '.join(self.fused)}",
-            f"left {len(self.left)} alone",
-        ]
-        return "\n".join(lines + [f"  {name}: {reason}" for name, reason in self.left.items()])
+        if self.note:
+            return f"fused nothing. {self.note}"
+        fused = f"fused {len(self.fused)} modules: {', '.join(self.fused)}"
+        lines = [fused if self.fused else "fused nothing", f"left {len(self.left)} alone"]
+        for reason in dict.fromkeys(self.left.values()):
+            names = [name or "the model" for name, own in self.left.items() if own == reason]
+            lines.append(f"  {', '.join(names)}: {reason}")
+        return "\n".join(lines)
 
 
-@torch.no_grad()
-def _randomised(layer: nn.Module) -> nn.Module:
-    """A copy in which every parameter matters. At initial values the recurrence does not."""
-    twin = copy.deepcopy(layer).float()
-    for name, parameter in twin.named_parameters():
-        parameter.requires_grad_()
-        if name in ("A_logs", "dt_projs_bias"):
-            parameter.uniform_(-2, 1)
-        elif parameter.ndim < 2:
-            parameter.uniform_(0.5, 1.5)
-        else:
-            inputs = parameter.shape[-1] if parameter.ndim == 3 else math.prod(parameter.shape[1:])
-            parameter.normal_(0, inputs**-0.5)
-    return twin
+def _build(layer: nn.Module) -> Hashable:
+    """Equal for modules that differ only in their parameters' values, which need one comparison."""
+    common, found = vars(nn.Module()), []
+    for path, module in layer.named_modules():
+        own = {name: value for name, value in vars(module).items() if name not in common}
+        own |= dict(module.named_buffers(recurse=False))
+        texts = [(name, id(v) if hasattr(v, "shape") else repr(v)) for name, v in own.items()]
+        found.append((path, type(module), *texts))
+    return *found, *[(name, p.shape, p.device) for name, p in layer.named_parameters()]
 
 
-def _behaviour(layer: Any) -> list[Tensor]:
-    """Its outputs and all its gradients."""
-    found, parameters = [], list(layer.parameters())
-    channels = layer.d_model if hasattr(layer, "d_model") else layer.in_proj.weight.shape[1]
-    for batch, height, width, training in TRIALS:
-        torch.manual_seed(0)
-        sides = (
-            (channels, height, width)
-            if getattr(layer, "channel_first", False)
-            else (height, width, channels)
-        )
-        x = torch.randn(batch, *sides, device=layer.A_logs.device, requires_grad=True)
-        y = layer.train(training)(x)
-        incoming = torch.randn(y.shape, device=y.device)
-        grads = torch.autograd.grad(y, [x, *parameters], incoming, materialize_grads=True)
-        found += [y.detach(), grads[0], torch.cat([grad.flatten() for grad in grads[1:]])]
-    return found
+def _why_nothing(model: nn.Module) -> str:
+    if any(isinstance(module, ScanLayer) for module in model.modules()):
+        return "Its scan layers are scanfuse's own, which are fused already."
+    if any(hasattr(module, "A_log") for module in model.modules()):
+        return "Its scans are 1D Mamba blocks, for which scanfuse.compat.install() is all you need."
+    return (
+        "No module has the parameter A_logs, by which MambaIR's and VMamba's SS2D are known. If "
+        "yours has other names, use scanfuse.nn.SS2D or scanfuse.selective_scan_2d in it."
+    )
 
 
-def _difference(first: list[Tensor], second: list[Tensor]) -> float:
-    if [t.shape for t in first] != [t.shape for t in second]:
-        return math.inf
-    errors = [(a - b).norm() / b.norm() for a, b in zip(first, second, strict=True)]
-    return float(torch.stack(errors).nan_to_num(math.inf).max())
-
-
-def _fuse_layer(layer: nn.Module) -> str | None:
-    """Returns why not. The layer's code is anyone's, and may raise anything."""
-    if any(
-        v.func.__module__ == rewrites.__name__
-        for v in vars(layer).values()
-        if isinstance(v, functools.partial)
-    ):
-        return None
-    try:
-        twin = _randomised(layer)
-        expected = _behaviour(twin)
-    except Exception as error:
-        return f"it did not run on a test input: {error!r}"
-    closest = math.inf
-    for name, method in rewrites.candidates(layer):
-        trial = copy.deepcopy(twin)
-        setattr(trial, name, functools.partial(method, trial))
-        try:
-            closest = min(closest, _difference(_behaviour(trial), expected))
-        except Exception:
-            continue
-        if closest <= TOLERANCE:
-            setattr(layer, name, functools.partial(method, layer))
-            return None
-    if closest == math.inf:
-        return "it is not built like MambaIR's or VMamba's"
-    return f"its results differ from the four-direction scan's by {closest:.1e}"
+def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return list(model.named_modules())
 
 
 def fuse(model: nn.Module) -> Fusion:
     """Changes the model's SS2D modules in place, keeping their parameters and state dict.
 
-    Each is first compared with its replacement, outputs and gradients, on a copy with random
-    parameters. One that differs is left alone. The result lists both kinds.
+    Each is first compared with its replacement, outputs and each gradient, on a copy with random
+    parameters and no hooks. One that differs is left alone. The result lists both kinds. A fused
+    module runs its own code again whenever a hook or an edit could tell the two apart.
     """
     report = Fusion()
-    gpus = {p.device for p in model.parameters() if p.is_cuda}
-    for name, layer in list(model.named_modules()):
-        if not hasattr(layer, "A_logs") or isinstance(layer, ScanLayer):
+    verdicts: dict[Hashable, list[Rewrite] | str] = {}
+    for name, layer in _modules(model):
+        # Not hasattr, which a wrapper answers for the module inside it.
+        if "A_logs" not in dir(layer) or isinstance(layer, ScanLayer):
             continue
-        with (
-            torch.random.fork_rng(gpus),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cuda" if gpus else "cpu", enabled=False),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-        ):
-            torch.manual_seed(0)
-            reason = _fuse_layer(layer)
-        if reason is None:
-            report.fused.append(name)
-        else:
-            report.left[name] = reason
+        patches.remove(layer)
+        if (build := _build(layer)) not in verdicts:
+            try:
+                verdicts[build] = faithful_rewrites(layer)
+            except NotFusable as reason:
+                verdicts[build] = str(reason)
+        if isinstance(verdict := verdicts[build], str):
+            report.left[name] = verdict
+            continue
+        for rewrite in verdict:
+            patches.apply(layer, rewrite)
+        report.fused.append(name)
+    if not verdicts:
+        report.note = _why_nothing(model)
     return report
+
+
+def unfuse(model: nn.Module) -> list[str]:
+    """Gives fused modules their own methods back, in place. Returns their names."""
+    return [name for name, layer in _modules(model) if patches.remove(layer)]
