@@ -11,6 +11,7 @@ import torch
 import scanfuse as sf
 from scanfuse.ops.modulator import modulate
 from tests.golden import recipe
+from tests.nn.subjects import all_plain
 from tests.support import ROOT, assert_close
 
 GOLDEN = ROOT / "tests" / "golden"
@@ -77,3 +78,17 @@ def test_model(variant, name):
     )
     with torch.inference_mode():
         assert_close(model(x.detach(), **keywords), golden["output"])
+
+
+@pytest.mark.parametrize("name", CASES)
+@torch.no_grad()
+def test_calling_every_child_gives_the_same_output(name):
+    case = CASES[name]
+    if case["keys"] in LAYERS:
+        module, x = LAYERS[case["keys"]](), recipe.normal("input", case["input"])
+        module.load_state_dict(_weights(case))
+    else:
+        module, x = sf.load(_weights(case)), recipe.image(case["input"])
+    with all_plain():
+        y = module(torch.from_numpy(x), **{"size": case["size"]} if "size" in case else {})
+    assert_close(y, torch.from_numpy(np.load(GOLDEN / f"{name}.npz")["output"]))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import scanfuse as sf
+from scanfuse.nn.watching import watch
 from scanfuse.runtime import memory
 from tests.support import assert_close, tiny_c2ssm, tiny_mambasr
 
@@ -100,3 +101,13 @@ def test_memory_levels_off_over_hundreds_of_sizes():
             memory.release_freed()
             used.append(memory.in_use(cpu))
     assert used[1] - used[0] < 40 << 20
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("make", [tiny_mambasr, tiny_c2ssm])
+def test_the_residual_stream_is_half_under_autocast(make, dtype):
+    model, seen = make(), {}
+    keywords = {"scale": 2} if make is tiny_mambasr else {}
+    with watch(model, lambda *_: None, seen.__setitem__), torch.autocast("cpu", dtype):
+        assert model(torch.rand(1, 3, 16, 16), **keywords).dtype == torch.float32
+    assert len(seen) > 10 and {y.dtype for y in seen.values()} == {dtype}

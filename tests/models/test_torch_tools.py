@@ -1,10 +1,19 @@
 """Every layer and both models under PyTorch's own tools."""
 
+import copy
+import gc
+import warnings
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import scanfuse as sf
+from scanfuse.nn.watching import unfused_layers
+from scanfuse.ops.conv.padding import crop_or_pad
+from tests.nn.subjects import all_plain, differences, errors, spread
 from tests.support import TORCHRUN, assert_close, run, tiny_c2ssm, tiny_mambasr
 
 
@@ -34,14 +43,20 @@ EACH = pytest.mark.parametrize("name", MODULES)
 
 
 def _input(name, batch=2, height=20, width=27):
-    return torch.rand(batch, 3 if name in ("C2SSM", "MambaSR") else 6, height, width)
+    x = torch.rand(batch, 3 if name in ("C2SSM", "MambaSR") else 6, height, width)
+    return spread(name, x)
 
 
 def _gradients(function, module, x):
-    x = x.clone().requires_grad_()
-    y = function(x)
-    grads = torch.autograd.grad(y.float().square().sum(), [x, *module.parameters()])
-    return torch.cat([t.flatten() for t in (y, *grads)])
+    """The output, and each gradient by name."""
+    leaves = {"input": x.clone().requires_grad_(), **dict(module.named_parameters())}
+    y = function(leaves["input"])
+    grads = torch.autograd.grad(y.float().square().sum(), list(leaves.values()))
+    return {"output": y.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+def _assert_same(function, module, x):
+    assert not differences(_gradients(function, module, x), _gradients(module, module, x), 1e-4)
 
 
 @EACH
@@ -52,7 +67,7 @@ def test_one_graph_serves_every_size(name):
     for number, size in enumerate([(2, 43, 57), (3, 33, 18), (4, 48, 64)]):
         x = _input(name, *size)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-            assert_close(_gradients(compiled, module, x), _gradients(module, module, x), 1e-4)
+            _assert_same(compiled, module, x)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +77,26 @@ def test_inductor(name):
     torch.compiler.reset()
     module, x = MODULES[name](), _input(name)
     compiled = torch.compile(module, fullgraph=True, dynamic=True)
-    assert_close(_gradients(compiled, module, x), _gradients(module, module, x), 1e-4)
+    _assert_same(compiled, module, x)
+
+
+def test_inductor_on_c2ssms_padding():
+    """Its code for the gradient of an `index_select` has written out of bounds, where that came
+    channels-last from a convolution."""
+    torch.compiler.reset()
+    weight = torch.randn(12, 3, 4, 4)
+
+    def pad_and_crop(x):
+        height, width = x.shape[2:]
+        padded = crop_or_pad(x, height + -height % 8, width + -width % 8)
+        y = F.conv2d(padded.contiguous(memory_format=torch.channels_last), weight, None, 2, 1)
+        return x + crop_or_pad(F.pixel_shuffle(y, 2), height, width)
+
+    compiled = torch.compile(pad_and_crop, fullgraph=True, dynamic=True)
+    for size in [(2, 20, 27), (4, 33, 18), (2, 16, 24)]:
+        x = _input("C2SSM", *size)
+        found, expected = (_gradients(f, nn.Identity(), x) for f in (compiled, pad_and_crop))
+        assert not differences(found, expected, 1e-5)
 
 
 @EACH
@@ -79,8 +113,12 @@ def test_export(name):
 def test_autocast(name, dtype):
     module, x = MODULES[name](), _input(name)
     mixed = torch.autocast("cpu", dtype)(module)
+    expected = _gradients(module, module, x)
     for given in (x, x.to(dtype)):
-        assert_close(_gradients(mixed, module, given), _gradients(module, module, x), 0.05)
+        found = errors(_gradients(mixed, module, given), expected)
+        with all_plain():
+            plain = errors(_gradients(mixed, module, given), expected)
+        assert not {n: (e, plain[n]) for n, e in found.items() if not e <= max(0.05, 2 * plain[n])}
 
 
 @EACH
@@ -97,7 +135,8 @@ def test_inference_mode(name):
     with torch.inference_mode():
         found = module(x)
     assert_close(found, module(x), 1e-6)
-    assert _gradients(module, module, x).isfinite().all()  # with whatever the first call cached
+    results = _gradients(module, module, x)  # with whatever the first call cached
+    assert all(tensor.isfinite().all() for tensor in results.values())
 
 
 def test_onnx_export_gets_the_reference(monkeypatch):
@@ -108,26 +147,53 @@ def test_onnx_export_gets_the_reference(monkeypatch):
     assert "torch.ops.scanfuse" not in program.graph_module.code
 
 
+def _replicated(module, x):
+    parallel = nn.parallel.DistributedDataParallel(module)
+    parallel(x).square().mean().backward()
+    return {name: p.grad for name, p in module.named_parameters()}
+
+
+def _sharded(module, x, every_child):
+    """FSDP2 on each child that has parameters, or on each scan layer and block, as is usual."""
+    from torch.distributed.fsdp import fully_shard
+
+    for child in list(module.modules())[:0:-1]:
+        is_unit = type(child).__name__ in ("SS2D", "ClusterScan", "Block")
+        if is_unit or (every_child and list(child.parameters(recurse=False))):
+            fully_shard(child)
+    with unfused_layers(fully_shard(module)) as left:
+        module(x).square().mean().backward()
+    assert every_child or all(reason.startswith("SSSM is now") for reason in left.values())
+    return {name: p.grad.full_tensor() for name, p in module.named_parameters()}
+
+
+def _mean_over_items(module, x):
+    parameters = dict(module.named_parameters())
+    loss = sum(module(item).square().mean() for item in x.chunk(2)) / 2
+    return dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values())), strict=True))
+
+
 def in_two_processes():
+    warnings.filterwarnings("error", r".*\(FSDP(SS2D|ClusterScan)\) returned a view")
     torch.distributed.init_process_group("gloo")
     for name, build in MODULES.items():
         torch.manual_seed(0)
         module, x = build(), _input(name)
-        expected = torch.autograd.grad(module(x).square().mean(), list(module.parameters()))
-        parallel = torch.nn.parallel.DistributedDataParallel(module)
-        parallel(x.chunk(2)[torch.distributed.get_rank()]).square().mean().backward()
-        found = torch.cat([p.grad.flatten() for p in module.parameters()])
-        assert_close(found, torch.cat([g.flatten() for g in expected]), 1e-4)
-    del parallel  # which can deadlock if it outlives the group
+        fused, own = _mean_over_items(module, x), x.chunk(2)[torch.distributed.get_rank()]
+        with all_plain():
+            plain = _mean_over_items(module, x)
+        assert not differences(_replicated(copy.deepcopy(module), own), fused, 1e-4), name
+        for every_child, expected in ((False, fused), (True, plain)):
+            found = _sharded(copy.deepcopy(module), own, every_child)
+            assert not (beyond := differences(found, expected, 1e-4)), (name, every_child, beyond)
+    gc.collect()  # DDP can deadlock if it outlives the group
     torch.distributed.destroy_process_group()
     print("the same gradients")
 
 
-def test_distributed_data_parallel():
-    assert (
-        run(*TORCHRUN, "-m", "tests.models.test_torch_tools").stdout.count("the same gradients")
-        == 2
-    )
+def test_ddp_and_fsdp2():
+    output = run(*TORCHRUN, "-m", "tests.models.test_torch_tools").stdout
+    assert output.count("the same gradients") == 2
 
 
 if __name__ == "__main__":
