@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import scanfuse as sf
 from scanfuse.nn.watching import unfused_layers
 from scanfuse.ops.conv.padding import crop_or_pad
-from tests.nn.subjects import all_plain, differences, errors, spread
+from tests.nn.subjects import all_plain, differences, enliven, errors, spread
 from tests.support import TORCHRUN, assert_close, run, tiny_c2ssm, tiny_mambasr
 
 
@@ -36,7 +36,7 @@ MODULES = {
     "FourierUnit": lambda: sf.nn.FourierUnit(6),
     "FFTConv": lambda: sf.nn.FFTConv(6),
     "GatedFFN": lambda: sf.nn.GatedFFN(6),
-    "C2SSM": tiny_c2ssm,
+    "C2SSM": lambda: enliven(tiny_c2ssm()),  # at initial values most pixels are near a tie
     "MambaSR": lambda: Applied(tiny_mambasr(), lambda m, x: m(x, scale=2)),
 }
 EACH = pytest.mark.parametrize("name", MODULES)

@@ -81,6 +81,7 @@ def four_copies(
     D: Tensor,
     stack: Callable[[Tensor], Tensor] = _stack,
     merge: Callable[[Tensor], Tensor] = _merge,
+    orders: None = None,
 ) -> Tensor:
     """The usual pipeline: stack four directions, project, scan in float32, and merge."""
     copies = stack(x.to(x_proj_weight.dtype))
