@@ -173,7 +173,7 @@ def _gate_kernel(
     total = tl.zeros((GATE_PIXELS, BLOCK), tl.float32)
     for first in range(0, D, 32):
         d = first + lanes
-        z = project(x, pixels, weights.gate_weight, (), d, D, C, EXACT)
+        z = project(x, pixels, weights.gate_weight, (), d, D, C, "float32" if EXACT else "tf32")
         z += read_vector(weights.gate_bias, d, D)
         normed = (
             _deviation(y, pixels, weights.shift, mean, d, D)

@@ -1,13 +1,27 @@
 """Tiles of (pixels, channels) in a (batch, H, W, channels) map. Some pixels are given as the tuple
 (batch item, rows, columns, which of them exist)."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .tiles import origin, product, read_matrix
+from .products import dot
+from .tiles import origin, read_matrix, strided
 
 # Specialising on these would compile a kernel anew for each kind of image size.
 SIDES = ("height", "width", "jobs")
+
+
+def aligned(x: Tensor | None) -> Any:
+    """A map. Triton by itself loads vectors only where the strides are multiples of 16, so for
+    widths such as 180 the tuple also says what they are multiples of: twice, as a spectrum's
+    has six entries."""
+    if (found := strided(x)) is None:
+        return None
+    joint = found[1] | found[2] | found[3] | 16
+    return found if (step := joint & -joint) in (1, 16) else (*found, *[tl.constexpr(step)] * 2)
 
 
 @triton.jit
@@ -31,7 +45,12 @@ def shifted(
 @triton.jit
 def pixel_starts(tensor: tl.tuple, pixels: tl.tuple) -> tl.tensor:
     offsets = pixels[1].to(tl.int64) * tensor[2] + pixels[2].to(tl.int64) * tensor[3]
-    return (origin(tensor, (pixels[0],)) + offsets)[:, None]
+    if len(tensor) == 7:
+        offsets = tl.multiple_of(offsets + tl.cast(pixels[0], tl.int64) * tensor[1], tensor[5])
+        starts = tensor[0] + offsets
+    else:
+        starts = origin(tensor, (pixels[0],)) + offsets
+    return starts[:, None]
 
 
 @triton.jit
@@ -60,6 +79,33 @@ def write_pixels(
 
 
 @triton.jit
+def read_window(
+    tensor: tl.tuple,
+    pixels: tl.tuple,
+    k: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    C: tl.constexpr,
+    SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """What a SIZE × SIZE convolution sees from each output pixel, of a map with those sides and
+    zeros round it. k counts (row, column, channel)."""
+    PAD: tl.constexpr = (SIZE - STRIDE) // 2
+    down, right = k // (C * SIZE) - PAD, k // C % SIZE - PAD
+    y, x = STRIDE * pixels[1], STRIDE * pixels[2]
+    mask = pixels[3][:, None] & (k < SIZE * SIZE * C)[None, :]
+    if SIZE > 1:  # unsigned, so that one comparison tests both ends
+        mask &= (y[:, None] + down[None, :]).to(tl.uint32) < height
+        mask &= (x[:, None] + right[None, :]).to(tl.uint32) < width
+        across = down.to(tl.int64) * tensor[2] + right.to(tl.int64) * tensor[3]
+        across += (k % C).to(tl.int64) * tensor[4]
+    else:
+        across = k.to(tl.int64) * tensor[4]
+    return tl.load(pixel_starts(tensor, (pixels[0], y, x)) + across[None, :], mask, other=0.0)
+
+
+@triton.jit
 def project(
     x: tl.tuple,
     pixels: tl.tuple,
@@ -68,7 +114,7 @@ def project(
     rows: tl.tensor,
     end: tl.tensor,
     C: tl.constexpr,
-    EXACT: tl.constexpr = True,
+    OPERANDS: tl.constexpr = "float32",
 ) -> tl.tensor:
     """(pixels, rows): a 1×1 convolution by those rows of `weight[*leading]` before `end`."""
     total = tl.zeros((pixels[1].shape[0], rows.shape[0]), tl.float32)
@@ -76,5 +122,5 @@ def project(
     for first in range(0, C, DEPTH):
         c = first + tl.arange(0, DEPTH)
         matrix = read_matrix(weight, leading, rows, end, c, C)
-        total += product(read_pixels(x, pixels, c, C), tl.trans(matrix), EXACT)
+        total = dot(read_pixels(x, pixels, c, C), tl.trans(matrix), OPERANDS, total)
     return total

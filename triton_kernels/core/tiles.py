@@ -24,6 +24,34 @@ def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor, *(0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def fixed(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """For a weight, whose strides may be compiled in."""
+    return tensor if tensor is None else (tensor, *map(tl.constexpr, strided(tensor)[1:]))  # type: ignore[index]
+
+
+def loose(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """For a tensor whose strides vary with the image's size. A kernel calls `tight` on it."""
+    return tensor if tensor is None else (tensor, *map(disguised, strided(tensor)[1:]))  # type: ignore[index]
+
+
+def disguised(count: int) -> int:
+    """Triton compiles anew for a tuple's 1s and multiples of 16, and this is neither."""
+    return -1 - 2 * count
+
+
+@triton.jit
+def revealed(count: tl.tensor) -> tl.tensor:
+    return (-1 - count) >> 1
+
+
+@triton.jit
+def tight(tensor: tl.tuple) -> tl.tuple:
+    found = (tensor[0],)
+    for axis in tl.static_range(1, len(tensor)):
+        found += (revealed(tensor[axis]),)  # type: ignore[assignment]
+    return found
+
+
 def power_of_2(at_least: int) -> int:
     return 1 << (int(at_least) - 1).bit_length()
 
@@ -33,10 +61,17 @@ def dot_side(count: int, most: int) -> int:
     return min(most, max(16, power_of_2(count)))
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+def launch(
+    kernel: Any,
+    programs: int,
+    *arguments: Any,
+    warps: int = 4,
+    registers: int = 255,
+    **constants: Any,
+) -> None:
     """On a 1D grid, as the other two axes end at 65,535."""
     # Left to itself, NVIDIA's assembler spills a few values to reach a rounder register count.
-    limit = {"maxnreg": min(255, 2048 // warps)} if is_cuda() else {}
+    limit = {"maxnreg": min(registers, 2048 // warps)} if is_cuda() else {}
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": True, **limit}
     named = {name: _unpacked(argument) for name, argument in constants.items()}
     kernel[(programs,)](*map(_unpacked, arguments), **named, **options)

@@ -2,7 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from scanfuse.backends.gpu import GpuKernels
+from scanfuse.backends.signatures import Term
 
 if TYPE_CHECKING:  # the same package, under its name in the source tree
     import triton_kernels as launchers
@@ -25,6 +28,14 @@ class TritonKernels(GpuKernels):
     spectral_product = staticmethod(launchers.spectral_product)
     spectral_weight_parts = staticmethod(launchers.spectral_weight_parts)
     hermitian_step = staticmethod(launchers.hermitian_step)
+
+    def pointwise(
+        self, out: Tensor, terms: list[Term], residual: Tensor | None, relu: bool
+    ) -> None:
+        launchers.pointwise(out, terms, residual, relu, self.operands(terms[0].x, "conv"))
+
+    def pointwise_backward(self, grads: list[Term], terms: list[Term], dy: Tensor) -> None:
+        launchers.pointwise_backward(grads, terms, dy, self.operands(terms[0].x, "conv"))
 
     depthwise_forward = staticmethod(launchers.depthwise_forward)
     depthwise_backward = staticmethod(launchers.depthwise_backward)

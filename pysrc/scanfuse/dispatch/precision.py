@@ -28,6 +28,12 @@ def operands(autocast: torch.dtype | None, x: Tensor, product: Product) -> Opera
     return "tf32" if not x.is_cpu and library.fp32_precision == "tf32" else "float32"
 
 
+def as_autocast_would(x: Tensor) -> Tensor:
+    """A convolution's input on a GPU. Its result then has autocast's type, as torch's own has."""
+    dtype = None if x.is_cpu else autocast_dtype(x)
+    return x if dtype is None else x.to(dtype)
+
+
 def like(x: Tensor, *arguments: Any) -> list[Any]:
     """The arguments, with each floating tensor in x's dtype."""
     return _cast(arguments, x.dtype)

@@ -11,7 +11,7 @@ from scanfuse.backends.signatures import Kernels, Term
 from scanfuse.dispatch.checks import check, check_beside, check_map, check_matrix, check_positive
 from scanfuse.dispatch.gradients import before_relu
 from scanfuse.dispatch.layout import new_map, pixel_count, pixels
-from scanfuse.dispatch.precision import like
+from scanfuse.dispatch.precision import as_autocast_would, like
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import conv as reference
 
@@ -98,4 +98,4 @@ def pointwise(
     route = _pointwise.choose(x, prefer=prefer)
     if route.is_reference:
         return reference.pointwise(x, *like(x, weight, bias, other, residual, relu))
-    return _pointwise(route, Inputs(x, weight, bias, other), residual, relu)
+    return _pointwise(route, Inputs(as_autocast_would(x), weight, bias, other), residual, relu)
