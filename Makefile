@@ -39,10 +39,7 @@ matrix: $(VENV)/installed-dev
 	$(MAKE) test VENV=build/python-3.15 PYTHON=$$(cd / && python3.15 $(WHICH))
 	$(MAKE) test VENV=build/oldest-torch PINS="'torch==2.10.*'"
 
-# With the Python that has torch and Triton. It needs no network and no .venv.
-gpu: PYTHON ?= python3
-gpu: export PYTHONPATH := $(CURDIR)/build/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
+# With the Python that has torch and Triton. It needs no network and no .venv. OUT names the folder
+# for the results.
 gpu:
-	TORCH_CUDA_ARCH_LIST=$$($(PYTHON) -c 'import torch; print("%d.%d" % torch.cuda.get_device_capability())') \
-		$(PYTHON) setup.py --quiet build --build-lib build/gpu
-	$(PYTHON) -m benchmarks.gpu
+	$(or $(PYTHON),python3) -m benchmarks.gpu $(if $(OUT),"$(OUT)") $(ARGS)

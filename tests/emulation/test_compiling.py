@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 
 from triton.runtime.jit import JITFunction
 
+from benchmarks.gpu.plan import TESTS
 from benchmarks.ledger.cases import of_bench
 from benchmarks.ledger.run import Run
 from benchmarks.machine_code import binary, cuda_code, limits, triton_code
@@ -92,7 +93,7 @@ def test_triton_in_half_precision(dtype):
 @pytest.mark.parametrize("target", ["sm_90", "sm_86", "sm_120"])
 def test_every_specialisation_that_the_gpu_tests_reach(target):
     options = "-p", "tests.emulation.compile_only", f"--compile-for={target}", "--only=triton"
-    ran = run("-m", "pytest", "-qs", "-p", "no:cacheprovider", *options, "tests/ops", timeout=None)
+    ran = run("-m", "pytest", "-qs", "-p", "no:cacheprovider", *options, *TESTS, timeout=None)
     assert "with 0 faults" in ran.stdout
 
 

@@ -107,12 +107,6 @@ def thread_pool() -> list[int | None]:
     return [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
 
 
-def compiler_failure() -> type[Exception]:
-    from torch._dynamo.exc import BackendCompilerFailed
-
-    return BackendCompilerFailed
-
-
 def global_hooks() -> list[Callable[..., object]]:
     if not all_modules._has_any_global_hook():
         return []
@@ -134,3 +128,7 @@ def as_no_view(y: Tensor) -> Tensor:
     """A view of a result that nothing else holds, as a tensor of its own, with no copy. `+=` on a
     view would drop the hook that FSDP puts on a module's output."""
     return torch.ops.aten._unsafe_view(y, y.shape)
+
+
+def associative_scan(combine: Callable[..., Any], values: Any, axis: int, mode: str) -> Any:
+    return torch._higher_order_ops.associative_scan(combine, values, axis, combine_mode=mode)

@@ -21,6 +21,11 @@ from scanfuse.ops.scan.scan_2d import selective_scan_2d
 
 OURS, COMPILED = "scanfuse", "torch.compile"
 Run = Callable[[], Any]
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def is_compiled(contender: str) -> bool:
+    return COMPILED in contender or peers.ASSOCIATIVE in contender
 
 
 @dataclass(frozen=True)
@@ -34,11 +39,13 @@ class Case:
     channels_last: bool = True
     threads: int | None = None
     states: int = 0  # of a scan
+    autocast: torch.dtype | None = None
 
     def __str__(self) -> str:
         batch, channels, height, width = self.shape
         parts = [f"{self.op} {batch}×{channels}×{width}x{height}", self.note]
         parts += [str(self.dtype).removeprefix("torch.")] * (self.dtype != torch.float32)
+        parts += [f"{self.autocast} autocast".removeprefix("torch.")] * bool(self.autocast)
         parts += ["NCHW"] * (not self.channels_last)
         parts += [f"threads={self.threads}"] * bool(self.threads)
         return ", ".join([*filter(None, parts), "training" if self.training else "forward"])
@@ -54,7 +61,7 @@ class Case:
             usable = [n for n in ("triton", "cuda") if not backends.BACKENDS[n].why_unavailable()]
             found |= {
                 f"{OURS}, {name}": entry(channels_last=self.channels_last, backend=name)
-                for name in usable[1:]
+                for name in (usable if len(usable) > 1 else ())
             }
         if self.op == "orders":
             return found | {"built-in four": entry(channels_last=True, function=_without_orders)}
@@ -110,7 +117,8 @@ class Case:
                     stack.enter_context(backends.use_backend(backend))
                 if scan:
                     stack.enter_context(mock.patch("scanfuse.nn.ss2d.selective_scan_2d", scan))
-                result = run(**tensors)
+                with torch.autocast(device.type, self.autocast) if self.autocast else _AS_IT_IS:
+                    result = run(**tensors)
                 if not self.training:
                     return result
                 result = result[-1] if isinstance(result, tuple) else result

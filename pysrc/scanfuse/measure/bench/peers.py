@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scanfuse.dispatch.torch_private import associative_scan
 from scanfuse.reference import scan as reference
 
 Scan = Callable[..., Tensor]  # of (u, delta, A, B, C, D, z, delta_bias), with a softplus
+ASSOCIATIVE = "compiled associative_scan"
 
 
 def _loop(*arguments: Any) -> Tensor:
@@ -33,6 +35,25 @@ def _mambapy(
     return y if z is None else y * F.silu(z)
 
 
+def _compose(first: tuple[Tensor, Tensor], then: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Two steps `h ← decay·h + drive`, as one."""
+    return first[0] * then[0], first[1] * then[0] + then[1]
+
+
+def associative(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Any, bias: Tensor
+) -> Tensor:
+    """torch's own parallel scan, which inductor makes one kernel of on a GPU."""
+    groups = B.shape[1]
+    step, x = (
+        t.unflatten(1, (groups, -1))[:, :, :, None] for t in (F.softplus(delta + bias[:, None]), u)
+    )
+    steps = torch.exp(step * A.unflatten(0, (groups, -1))[..., None]), step * x * B[:, :, None]
+    _, states = associative_scan(_compose, steps, 4, "pointwise" if u.is_cuda else "generic")
+    y = (states * C[:, :, None]).sum(3).flatten(1, 2) + D[:, None] * u
+    return y if z is None else y * F.silu(z)
+
+
 def _mamba_ssm(*arguments: Any) -> Tensor:
     interface = importlib.import_module("mamba_ssm.ops.selective_scan_interface")
     return interface.selective_scan_fn(*arguments, delta_softplus=True)
@@ -47,6 +68,8 @@ def scans(device: torch.device) -> dict[str, Scan]:
     found: dict[str, Scan] = {"loop": _loop}
     if _installed("mambapy"):
         found["mambapy"] = _mambapy
+    if device.type == "cuda":
+        found[ASSOCIATIVE] = torch.compile(associative, dynamic=False, fullgraph=True)
     if device.type == "cuda" and _installed("mamba_ssm"):
         found["mamba_ssm"] = _mamba_ssm
     return found
@@ -110,6 +133,9 @@ class _Oflex(torch.autograd.Function):
 def pipelines(device: torch.device) -> dict[str, Callable[..., Tensor]]:
     """VMamba's is its extension, with the Triton cross-scan in its vmamba.py or csm_triton.py."""
     found = {name: functools.partial(four_copies, scan) for name, scan in scans(device).items()}
+    if ASSOCIATIVE in found:  # the copies and the projections are compiled with it
+        whole = functools.partial(four_copies, associative)
+        found[ASSOCIATIVE] = torch.compile(whole, dynamic=False, fullgraph=True)
     files = [name for name in ("csm_triton", "vmamba") if _installed(name)]
     if device.type == "cuda" and files and _installed("selective_scan_cuda_oflex"):
         cross = importlib.import_module(files[0])

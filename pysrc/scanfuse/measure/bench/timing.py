@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from scanfuse.dispatch.torch_private import compiler_failure
-from scanfuse.measure.bench.cases import COMPILED, OURS, Case, Run
+from scanfuse.measure.bench.cases import COMPILED, OURS, Case, Run, is_compiled
 from scanfuse.measure.samples import Shape
 from scanfuse.runtime import memory, processes
 
@@ -71,6 +70,8 @@ def why_skipped(case: Case, name: str, device: torch.device, limit: float) -> st
     contenders = case.contenders(device)
     if name == COMPILED:  # which would compile each smaller map
         return _why_too_large(contenders["channels-last"], case.shape, device, 3 * limit)
+    if is_compiled(name):  # a scan, which is left to run out of the GPU's memory
+        return None
     if not name.startswith(OURS):
         return _why_too_large(contenders[name], case.shape, device, limit)
     needed = 16 * math.prod(case.shape)
@@ -87,23 +88,31 @@ def threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 def time_case(case: Case, device: torch.device, limit: float, compiled: bool) -> list[Timing]:
-    contenders = {n: c for n, c in case.contenders(device).items() if compiled or n != COMPILED}
+    """A contender that fails is skipped with its error, unless it is the first."""
+    every = case.contenders(device)
+    contenders = {name: every[name] for name in every if compiled or not is_compiled(name)}
     timings, runs = {name: Timing(name) for name in contenders}, {}
-    if COMPILED in contenders:
+    if any(map(is_compiled, contenders)):
         torch.compiler.reset()
     with threads(case.threads):
         for name, prepare in contenders.items():
             timing = timings[name]
-            timing.skipped = why_skipped(case, name, device, limit)
-            if timing.skipped:
-                continue
             try:
+                timing.skipped = why_skipped(case, name, device, limit)
+                if timing.skipped:
+                    continue
                 run = prepare(case.shape)
                 run()
                 timing.peak_bytes, runs[name] = cost(run, device)[1], run
-            except (torch.OutOfMemoryError, compiler_failure()) as error:
-                timing.skipped = str(error).splitlines()[0]
+            except Exception as error:
+                if name == OURS and not isinstance(error, torch.OutOfMemoryError):
+                    raise
+                timing.skipped = first_line(error)
         began = time.perf_counter()
         for done in itertools.count():
             if any(done >= rounds and time.perf_counter() - began >= s for rounds, s in ENOUGH):
