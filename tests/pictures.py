@@ -1,5 +1,7 @@
 """Image files for the tests, made and read with Pillow or by hand, never with scanfuse."""
 
+import contextlib
+import resource
 import struct
 import zlib
 
@@ -43,3 +45,27 @@ def pairs(folder, count=3, size=(24, 32)):
         save(folder / "gt" / f"{i}.png", scene(*size, seed=i))
         save(folder / "input" / f"{i}.png", scene(*size, seed=i) // 2)
     return folder
+
+
+def cmyk_profile():
+    """A press whose inks are dull: a table of Lab at each of the 16 corners."""
+    c, m, y, k = np.indices((2,) * 4).reshape(4, -1)
+    lightness = 255 * (1 - 0.3 * c) * (1 - 0.4 * m) * (1 - 0.1 * y) * (1 - 0.9 * k)
+    lab = np.stack([lightness, 128 - 20 * c + 45 * m, 128 - 25 * c + 50 * y], 1).astype(np.uint8)
+    ramp, identity = bytes(range(256)), (np.eye(3) * 65536).astype(">i4").tobytes()
+    table = (
+        b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + lab.tobytes() + ramp * 3
+    )
+    header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp")
+    return header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+@contextlib.contextmanager
+def disk_full_at(size):
+    """No file of this process can grow past that many bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

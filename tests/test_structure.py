@@ -62,6 +62,9 @@ def test_importing_is_silent_and_light():
     heavy = (
         "matplotlib",
         "OpenImageIO",
+        "PIL",
+        "imagecodecs",
+        "tifffile",
         "rich",
         "typer",
         "safetensors",

@@ -1,15 +1,26 @@
+import functools
+import gzip
 import json
 import os
+import pickle
+import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import scanfuse as sf
+from scanfuse import checkpoints
+from tests.pictures import save, scene
 from tests.support import assert_close, tiny_c2ssm, tiny_mambasr
 
 HERE = Path(__file__).parent
+TORCH_FORMS = {
+    "zip": torch.save,
+    "legacy": functools.partial(torch.save, _use_new_zipfile_serialization=False),
+}
 MODELS = {
     "edsr": lambda: tiny_mambasr(groups=2, blocks=2, expand=1.2),
     "rdn": lambda: tiny_mambasr(encoder="rdn", fft_conv=False),
@@ -111,26 +122,124 @@ def test_weights_for_another_clustering_are_refused():
         tiny_c2ssm(folds=(1, 1, 1)).load_state_dict(tiny_c2ssm(folds=(2, 2, 2)).state_dict())
 
 
-def test_a_pickle_with_code_is_not_run(tmp_path):
+@pytest.mark.parametrize("form", TORCH_FORMS)
+def test_a_pickle_with_code_is_not_run(form, tmp_path):
     class Payload:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    torch.save({"params": Payload()}, tmp_path / "model.pth")
+    TORCH_FORMS[form]({"params": Payload()}, tmp_path / "model.pth")
     with pytest.raises(ValueError, match="would run code"):
         sf.load(tmp_path / "model.pth")
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("form", ["safetensors", *TORCH_FORMS])
+def test_a_cut_file_is_named(form, tmp_path):
+    model, path = tiny_c2ssm(), tmp_path / "cut"
+    sf.save(model, path) if form == "safetensors" else TORCH_FORMS[form](model.state_dict(), path)
+    whole = path.read_bytes()
+    for kept in (5, 100, 3000, len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:kept])
+        with pytest.raises(ValueError, match="cut is damaged or cut short"):
+            sf.load(path)
+
+
+def _zipped(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("weights/model.pth", "")
+
+
 @pytest.mark.parametrize(
-    "save", [sf.save, lambda model, path: torch.save(model.state_dict(), path)]
+    ("contents", "what"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "Git LFS"),
+        (b"\n\n<!DOCTYPE html><html><title>Virus scan warning</title></html>", "a web page"),
+        (b"Entry not found", "a text file"),
+        (gzip.compress(b"weights"), "an archive"),
+        (pickle.dumps({"a.weight": [1.0]}), "a plain pickle"),
+        (lambda path: save(path, scene(), format="png"), "a png image"),
+        (_zipped, "a zip archive"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.parametrize("kept", [0, 5, 3000])
-def test_a_cut_file_is_named(save, kept, tmp_path):
-    save(tiny_c2ssm(), path := tmp_path / "cut")
-    path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(ValueError, match=r"cut is (damaged|not a file of plain tensors)"):
+def test_what_is_no_checkpoint_is_called_what_it_is(contents, what, tmp_path):
+    path = tmp_path / "model.pth"
+    contents(path) if callable(contents) else path.write_bytes(contents)
+    with pytest.raises(ValueError, match=rf"model\.pth is [^/]*{what}"):
         sf.load(path)
+
+
+@pytest.mark.parametrize("form", TORCH_FORMS)
+def test_weights_load_from_beside_other_things(form, tmp_path):
+    model = tiny_c2ssm()
+    others = {"params_ema": None, "psnr": np.float64(31.2), "ssim": np.float32([0.9, 0.8])}
+    others |= {"random": np.random.RandomState(0).get_state(), "name": "größe", "bytes": b"\xff"}
+    TORCH_FORMS[form]({"params": model.state_dict(), **others}, path := tmp_path / "a.safetensors")
+    assert _output(sf.load(path)).equal(_output(model))
+
+
+def test_the_legacy_form_keeps_views_and_types(tmp_path):
+    base = torch.arange(24.0).view(4, 6)
+    state = {"a": base.T, "b": base[1:, 2:5], "c": base.half(), "d": base.bfloat16(), "e": base > 3}
+    state |= {"f": torch.nn.Parameter(base), "g": torch.tensor(7), "h": base[:0].clone()}
+    TORCH_FORMS["legacy"](state, tmp_path / "a.pth")
+    torch.testing.assert_close(checkpoints.read(tmp_path / "a.pth")[0], state, rtol=0, atol=0)
+
+
+def _tied():
+    model = tiny_mambasr(blocks=2)
+    blocks = model.layers[0].residual_group.blocks
+    blocks[1] = blocks[0]
+    return model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        _tied,
+        lambda: tiny_c2ssm().to(memory_format=torch.channels_last),
+        lambda: tiny_c2ssm(expansion=np.float32(2)),
+        lambda: torch.nn.DataParallel(tiny_c2ssm()),
+        lambda: tiny_c2ssm().double(),
+        lambda: tiny_c2ssm().half(),
+    ],
+    ids=["tied", "channels-last", "numpy setting", "wrapped", "double", "half"],
+)
+def test_what_is_saved_loads(make, tmp_path):
+    sf.save(model := make(), tmp_path / "model.pth")
+    loaded = sf.load(tmp_path / "model.pth").state_dict().values()
+    assert all((a == b).all() for a, b in zip(loaded, model.state_dict().values(), strict=True))
+
+
+@pytest.mark.parametrize("length", [0x80, 0x280, 0x4B50])
+def test_a_header_whose_length_looks_like_a_pickle_or_a_zip(length, tmp_path):
+    header = json.dumps({"a.b": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}})
+    (tmp_path / "a").write_bytes(
+        length.to_bytes(8, "little") + header.ljust(length).encode() + b"7"
+    )
+    assert checkpoints.read(tmp_path / "a")[0]["a.b"].tolist() == [ord("7")]
+
+
+def test_a_model_that_could_not_be_loaded_is_not_saved(tmp_path):
+    model = tiny_mambasr()
+    torch.nn.utils.parametrizations.weight_norm(model.fc1)
+    with pytest.raises(ValueError, match=r"(?s)is not written.*Merge.*fc1"):
+        sf.save(model, tmp_path / "model")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "change", [{"width": 10**6}, {"blocks": 10**9}, {"d_state": 10**10}, {"colour": 3}], ids=str
+)
+def test_a_header_is_checked_against_its_tensors(change, tmp_path):
+    model = tiny_mambasr()
+    header = {"version": 1, "model": "mambasr", "config": model.config | change}
+    contents = safetensors.torch.save(model.state_dict(), {"scanfuse": json.dumps(header)})
+    (tmp_path / "a").write_bytes(contents)
+    with pytest.raises(ValueError, match=r"does not fit the weights: .*(far more|colour)"):
+        sf.load(tmp_path / "a")
 
 
 def test_a_later_format_is_refused(tmp_path):

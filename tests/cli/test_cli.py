@@ -76,6 +76,27 @@ def test_eval_prints_its_protocol(scanfuse, tmp_path):
     )
 
 
+def test_eval_and_train_say_what_was_paired(scanfuse, tmp_path):
+    target = save(tmp_path / "HR" / "baby.png", scene(48, 48))
+    for scale in (2, 4):
+        source = tmp_path / "LR_bicubic" / f"X{scale}" / f"babyx{scale}.png"
+        save(source, scene(48, 48)[::scale, ::scale])
+    told = f"1 pair with targets in {target.parent}, such as {source} to {target}"
+    assert f"{told}; degraded by jpeg 40" in scanfuse("eval", tmp_path, "--scale=4", "--jpeg=40")[1]
+    small = "--weights=mambasr-tiny", "--steps=1", "--batch=1", "--crop=8", "--scale=4"
+    assert told in scanfuse("train", "mambasr", tmp_path, "-o", tmp_path / "run", *small)[2]
+
+
+@pytest.mark.parametrize("option", ["--local-rank=0", "--local_rank 0", ""])
+def test_what_launchers_and_schedulers_leave(scanfuse, tmp_path, monkeypatch, option):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "-a.png", scene())
+    arguments = *option.split(), "upscale", "-o", "b.png", "--scale=2", "--", "-a.png"
+    assert scanfuse(*arguments)[:2] == (0, "wrote b.png\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -88,6 +109,7 @@ def test_eval_prints_its_protocol(scanfuse, tmp_path):
         ("bench --plot chart.doc", "a plot's name must end in"),
         ("upscale absent.png -o out.png --scale 2", "No such file"),
         ("upscale absent.png -o out.png", "either scale or size"),
+        ("eval absent --jpeg 40%", "jpeg must be a number from 1 to 100"),
         ("restore absent.png -o out.png", "restore needs --weights"),
     ],
 )
@@ -130,7 +152,7 @@ import hashlib, os, signal, threading
 from scanfuse.data import files
 from scanfuse.cli.interrupt import interruptible
 with interruptible(), files.atomically("result.txt") as partial:
-    partial.write_text("half")
+    partial.write(b"half")
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)  # native code that runs for minutes
 """

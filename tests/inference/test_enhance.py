@@ -1,7 +1,8 @@
 """Image files through `upscale` and `restore`."""
 
+import os
+
 import numpy as np
-import OpenImageIO as oiio
 import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
@@ -89,14 +90,6 @@ def test_transparency_leaves_no_dark_fringe(tmp_path, kind):
     assert np.abs(result[result[..., 3] > 0][:, :3] - [250, 220, 200]).max() < 8
 
 
-def test_premultiplied_tiff(tmp_path):
-    writer = oiio.ImageOutput.create("tiff")
-    writer.open(str(tmp_path / "a.tif"), oiio.ImageSpec(1, 1, 4, "uint8"))
-    writer.write_image(np.uint8([[[40, 20, 10, 51]]]))
-    writer.close()
-    assert images.read_image(tmp_path / "a.tif").samples.tolist() == [[[200, 100, 50, 51]]]
-
-
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_applied_once(passed_through, tmp_path, orientation, suffix):
@@ -182,12 +175,55 @@ def test_nothing_is_replaced_without_force(tmp_path):
     assert load(source).shape == (48, 64, 3)
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    target = save(tmp_path / "b.webp", scene(), lossless=True)
-    with pytest.raises(OSError, match="cannot be written"):  # WebP ends at 16,383 pixels a side
-        sf.upscale(save(tmp_path / "a.png", scene()), target, size=(1, 20_000), force=True)
-    assert np.array_equal(load(target), scene())
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.png", "b.webp"]
+@pytest.mark.parametrize(("suffix", "limit"), [(".webp", 16_383), (".jpg", 65_500)])
+def test_a_formats_limit_is_found_before_the_model_runs(tmp_path, suffix, limit):
+    model, source = tiny_mambasr(), save(tmp_path / "a.png", scene())
+    target = save(tmp_path / f"b{suffix}", scene())
+    before = target.read_bytes()
+    with (
+        model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran")),
+        pytest.raises(ValueError, match=f"ends at {limit} pixels a side"),
+    ):
+        sf.upscale(source, target, size=(24, limit + 1), weights=model, force=True)
+    assert target.read_bytes() == before and set(tmp_path.iterdir()) == {source, target}
+
+
+@pytest.mark.parametrize("size", [(20, 20), (60, 20), (120, 20)])
+@pytest.mark.parametrize("turned", [False, True])
+def test_an_axis_that_shrinks_is_filtered(tmp_path, size, turned):
+    stripes = np.tile(np.uint8([255, 0, 0]), (60, 20))
+    source = save(tmp_path / "a.png", stripes.T if turned else stripes)
+    sf.upscale(source, tmp_path / "b.png", size=size[::-1] if turned else size)
+    result = load(tmp_path / "b.png").T if turned else load(tmp_path / "b.png")
+    assert result.shape == size and np.abs(result[:, 3:-3].astype(int) - 85).max() <= 2
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".bmp"])
+def test_the_printed_size_stays(tmp_path, suffix):
+    source = save(tmp_path / f"a{suffix}", scene(), dpi=(300, 200))
+    sf.upscale(source, target := tmp_path / f"b{suffix}", (2, 3), weights=tiny_mambasr())
+    with Image.open(target) as result:
+        assert tuple(map(float, result.info["dpi"])) == pytest.approx((900, 400), rel=1e-3)
+
+
+def test_no_picture_of_a_folder_is_passed_over(tmp_path):
+    source, done = tmp_path / "in", ["a.jfif", "b.avif", "c.gif", "linked/d.png", "no suffix"]
+    (source / "linked").parent.mkdir()
+    (source / "linked").symlink_to(save(tmp_path / "elsewhere" / "d.png", scene()).parent)
+    (source / "loop").symlink_to(source)
+    for name in done:
+        save(source / name, scene(), format=None if "." in name else "png")
+    (source / "e.heic").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    save(source / "f.NEF", scene(), format="tiff")  # whose first page is a preview
+    save(source / "g.jp2", scene())
+    (source / "h.png").symlink_to("gone.png")
+    os.mkfifo(source / "i.png")
+    outcome = sf.upscale(source, tmp_path / "out", 2, weights=tiny_mambasr())
+    assert outcome.written == [str(tmp_path / "out" / name) for name in done]
+    assert all(load(path).shape[:2] == (48, 64) for path in outcome.written)
+    causes = {"e.heic": "HEIC", "f.NEF": "NEF", "g.jp2": "JP2", "h.png": "No such", "i.png": "pipe"}
+    assert set(outcome.failed) == {str(source / name) for name in causes}
+    assert all(cause in outcome.failed[str(source / name)] for name, cause in causes.items())
 
 
 def test_alpha_is_not_dropped_for_jpeg(tmp_path):

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -124,6 +125,8 @@ def test_two_processes_give_the_gradient_of_twice_the_batch(name, data, tmp_path
     run(*TORCHRUN, *_command(name, data, tmp_path / "two", "--steps=1", "--batch=2"))
     _train(name, data, tmp_path / "one", steps=1, batch=4)
     assert_close(_first_gradient(tmp_path / "two"), _first_gradient(tmp_path / "one"), 1e-4)
+    with pytest.raises(ValueError, match=r"run: the number of processes was 2, and is 1$"):
+        _train(name, data, tmp_path / "two", steps=1, batch=2)
 
 
 def test_accumulation_and_workers_change_nothing(data, tmp_path):
@@ -196,3 +199,13 @@ def test_pairs_stay_aligned_through_the_augmentation(tmp_path):
     for sample in map(samples.__getitem__, range(20)):
         rows, columns = (sample["queries"] // 3).T
         assert sample["image"][:, rows, columns].equal(sample["target"])
+
+
+def test_only_inputs_are_degraded_and_by_the_seed(tmp_path):
+    save(tmp_path / "a.png", np.full((40, 40, 3), 128, np.uint8))
+    recipe = recipe_for("mambasr", crop=10, noise="20@0.5", jpeg="60-90", scale=3)
+    samples = Samples(find_pairs(tmp_path), recipe, enlarging=True)
+    assert 10 < sum(samples[i]["image"].std() > 0.01 for i in range(40)) < 30
+    for i in range(5):
+        assert samples[i]["image"].equal(samples[i]["image"])
+        assert (samples[i]["target"] == 128 / 255).all() and samples[i]["size"][0] == 30

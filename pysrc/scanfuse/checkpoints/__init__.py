@@ -1,7 +1,6 @@
 """Saves models, and loads them from scanfuse's files, their authors', and plain state dicts."""
 
 import json
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,68 +8,66 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from scanfuse.checkpoints.building import build
+from scanfuse.checkpoints.reading import FORMAT_VERSION, read
 from scanfuse.checkpoints.shapes import infer_configuration
-from scanfuse.data.files import PathLike, atomically
-from scanfuse.models import MODELS, Model, name_of
+from scanfuse.data.files import PathLike, write
+from scanfuse.models import Model, name_of
 
-FORMAT_VERSION = 1
 TINY = "mambasr-tiny"
 # Where training frameworks put the weights, the better first; and what wrappers add to their names.
-WRAPPERS = ("params_ema", "params", "state_dict", "model", "sd")
+WRAPPERS = ("params_ema", "params", "state_dict", "model_state_dict", "model", "sd")
 PREFIXES = ("module", "_orig_mod")
 
 
+def plain(value: Any) -> Any:
+    """For a setting that came as a NumPy value, a tensor or a range."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
 def save(model: nn.Module, path: PathLike) -> None:
-    """Writes a MambaSR or C2SSM as safetensors, with its configuration in the metadata."""
+    """Writes a MambaSR or C2SSM as safetensors, with its configuration in the metadata.
+
+    A model that `load` could not make again, as its layers were changed, is refused.
+    """
     import safetensors.torch
 
+    if path == TINY:
+        raise ValueError(f"{TINY} is the name of the shipped weights; write ./{TINY}")
     inner: Any = model
     while wrapped := [getattr(inner, name) for name in PREFIXES if hasattr(inner, name)]:
         inner = wrapped[0]
-    header = {"version": FORMAT_VERSION, "model": name_of(inner), "config": inner.config}
-    tensors = {name: t.cpu().contiguous() for name, t in inner.state_dict().items()}
-    with atomically(path) as partial:
-        partial.write_bytes(safetensors.torch.save(tensors, {"scanfuse": json.dumps(header)}))
-
-
-def read_pickle(path: Path) -> Any:
+    name, config = name_of(inner), json.loads(json.dumps(inner.config, default=plain))
+    form: Any = {"memory_format": torch.contiguous_format, "copy": True}  # tied weights come apart
+    tensors = {key: t.to("cpu", **form) for key, t in _unwrap(inner.state_dict()).items()}
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
+        build(name, config, tensors)
+    except ValueError as error:
         raise ValueError(
-            f"{path} is not a file of plain tensors. If it is a checkpoint, opening it would run"
-            " code, so it is refused: save its state_dict() alone where you trust it"
+            f"{path} is not written, as it could not be loaded. Merge adapters, masks and"
+            f" parametrizations into the weights first, or torch.save the state dict: {error}"
         ) from error
-    except (EOFError, RuntimeError, OSError, IndexError, KeyError, ValueError) as error:
-        raise ValueError(f"{path} is damaged, or is not a checkpoint: {error!r}") from error
+    header = {"version": FORMAT_VERSION, "model": name, "config": config}
+    write(path, safetensors.torch.save(tensors, {"scanfuse": json.dumps(header)}))
 
 
-def _read(path: Path) -> tuple[Any, Any]:
-    """The contents, and scanfuse's header if there is one."""
-    import safetensors.torch
-
-    with path.open("rb") as file:
-        if file.read(9)[8:] != b"{":
-            return read_pickle(path), None
-    try:
-        with safetensors.safe_open(path, "pt") as stored:
-            header = json.loads((stored.metadata() or {}).get("scanfuse", "null"))
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    if header and header["version"] > FORMAT_VERSION:
-        raise ValueError(f"{path} has format {header['version']}, which needs a newer scanfuse")
-    return safetensors.torch.load_file(path), header
+def _find_weights(contents: Any) -> Mapping[str, Tensor] | None:
+    if not isinstance(contents, Mapping):
+        return None
+    for key in WRAPPERS:
+        if found := _find_weights(contents.get(key)):
+            return found
+    tensors = {str(key): value for key, value in contents.items() if torch.is_tensor(value)}
+    return tensors if any("." in key for key in tensors) else None
 
 
 def _unwrap(contents: Any) -> dict[str, Tensor]:
-    while isinstance(contents, Mapping) and (keys := [k for k in WRAPPERS if k in contents]):
-        contents = contents[keys[0]]
-    if not isinstance(contents, Mapping) or not all(map(torch.is_tensor, contents.values())):
+    if not (state := _find_weights(contents)):
         raise ValueError(f"found no weights, bare or under any of {WRAPPERS}")
-    state = dict(contents)
-    while state and all(name.split(".")[0] in PREFIXES for name in state):
-        state = {name.partition(".")[2]: tensor for name, tensor in state.items()}
-    return state
+    return {
+        ".".join(part for part in name.split(".") if part not in PREFIXES): tensor
+        for name, tensor in state.items()
+    }
 
 
 def load(source: PathLike | Mapping[str, Any]) -> Model:
@@ -84,15 +81,7 @@ def load(source: PathLike | Mapping[str, Any]) -> Model:
         contents, header = source, None
     else:
         shipped = Path(__file__).with_name(f"{TINY}.safetensors")
-        contents, header = _read(shipped if source == TINY else Path(source))
+        contents, header = read(shipped if source == TINY else Path(source))
     state = _unwrap(contents)
     name, config = (header["model"], header["config"]) if header else infer_configuration(state)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = MODELS[name](**config)
-    if any(tensor.dtype == torch.float64 for tensor in state.values()):
-        model.double()
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise ValueError(f"the weights do not make a whole model. {error}") from error
-    return model.eval()
+    return build(name, config, state)

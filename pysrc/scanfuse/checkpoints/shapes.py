@@ -88,4 +88,6 @@ def infer_configuration(state: State) -> tuple[str, dict[str, Any]]:
             return "c2ssm", _c2ssm(state)
     except KeyError as error:
         raise ValueError(f"the weights do not make a whole model. Missing key: {error}") from error
+    except (IndexError, ValueError, ZeroDivisionError) as error:
+        raise ValueError("the weights do not make a whole model: their shapes are wrong") from error
     raise ValueError(f"the weights are not MambaSR's or C²SSM's: they begin {list(state)[:3]}")

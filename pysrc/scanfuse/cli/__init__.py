@@ -1,5 +1,7 @@
 """The `scanfuse` command."""
 
+import argparse
+import os
 import sys
 
 import typer
@@ -26,10 +28,20 @@ app.command()(pictures.train)
 app.command("eval")(pictures.evaluate)
 
 
+def _without_local_rank(arguments: list[str] | None) -> list[str]:
+    """torch.distributed.launch and DeepSpeed add this option to each process's command."""
+    parser = argparse.ArgumentParser("scanfuse", add_help=False, allow_abbrev=False)
+    parser.add_argument("--local-rank", "--local_rank", type=int)
+    known, rest = parser.parse_known_args(arguments)
+    if known.local_rank is not None and known.local_rank >= 0:
+        os.environ.setdefault("LOCAL_RANK", str(known.local_rank))
+    return rest
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
         with interruptible():
-            app(arguments, prog_name="scanfuse")
+            app(_without_local_rank(arguments), prog_name="scanfuse")
     except (*FILE_ERRORS, TypeError) as error:
         who = "" if processes.is_first() else " (in another process)"
         sys.exit(f"scanfuse{who}: {error}")

@@ -15,13 +15,13 @@ Source = Annotated[Path, Argument(metavar="SRC", help="An image, or a folder of 
 Destination = Annotated[str, Option("--output", "-o", metavar="DEST", help="A file or a folder.")]
 Force = Annotated[bool, Option("--force", help="Replace files that exist.")]
 Weights = Annotated[str | None, Option(metavar="FILE", help="A checkpoint.")]
-Data = Annotated[
-    Path,
-    Argument(
-        help="A folder of images, or one with folders of pairs such as HR and LR, or gt and input."
-    ),
-]
+Data = Annotated[Path, Argument(help="A folder of images, or a data set of pairs as downloaded.")]
 Inputs = Annotated[Path | None, Option(help="The folder of degraded inputs, if it is elsewhere.")]
+_AMOUNT = "N[-N][@CHANCE]"
+Blur = Annotated[str | None, Option(metavar=_AMOUNT, help="Blur the inputs: σ in their pixels.")]
+Noise = Annotated[str | None, Option(metavar=_AMOUNT, help="Add noise: σ in levels of 255.")]
+Jpeg = Annotated[str | None, Option(metavar=_AMOUNT, help="Compress the inputs: JPEG's quality.")]
+Chroma = Annotated[str, Option(help="For --jpeg: 420, 422, 444, or several with commas.")]
 
 
 def _report(outcome: enhance.Outcome, as_json: bool) -> None:
@@ -82,8 +82,13 @@ def train(
     crop: Annotated[int | None, Option(help="The side of the model's input.")] = None,
     rate: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     max_scale: Annotated[float | None, Option(help="MambaSR: the largest scale drawn.")] = None,
+    scale: Annotated[float | None, Option(help="MambaSR: train at this scale alone.")] = None,
     queries: Annotated[int | None, Option(help="MambaSR: output pixels per sample.")] = None,
     precision: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
+    blur: Blur = None,
+    noise: Noise = None,
+    jpeg: Jpeg = None,
+    chroma: Chroma = "420",
     seed: int = 0,
     validation: Annotated[Path | None, Option(help="A folder to score at each checkpoint.")] = None,
     save_every: Annotated[int, Option(help="Steps between checkpoints.")] = 1000,
@@ -110,6 +115,7 @@ def train(
         save_every=save_every,
         workers=workers,
         device=device,
+        on_data=lambda text: say(text, error=True),
         on_checkpoint=common.print_json if as_json else report,
         steps=steps,
         batch=batch,
@@ -117,8 +123,13 @@ def train(
         crop=crop,
         rate=rate,
         max_scale=max_scale,
+        scale=scale,
         queries=queries,
         precision=precision,
+        blur=blur,
+        noise=noise,
+        jpeg=jpeg,
+        chroma=chroma,
         seed=seed,
     )
     if not as_json:
@@ -130,12 +141,26 @@ def evaluate(
     inputs: Inputs = None,
     weights: Weights = checkpoints.TINY,
     scale: Scale = None,
+    blur: Blur = None,
+    noise: Noise = None,
+    jpeg: Jpeg = None,
+    chroma: Chroma = "420",
+    seed: int = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Score a model on a folder, beside bicubic (MambaSR) or its input (C²SSM)."""
     result = evaluation.evaluate(
-        data, inputs=inputs, weights=str(weights), scale=scale, device=device
+        data,
+        inputs=inputs,
+        weights=str(weights),
+        scale=scale,
+        blur=blur,
+        noise=noise,
+        jpeg=jpeg,
+        chroma=chroma,
+        seed=seed,
+        device=device,
     )
     if as_json:
         return common.print_json(result)
@@ -150,4 +175,5 @@ def evaluate(
         for row in (*result.images, result.mean)
     ]
     common.print_table(["image", *names, *(f"{result.baseline} {name}" for name in names)], rows)
+    say(f"Data: {result.data}.")
     say(f"Protocol: {result.mean.protocol}; results rounded to the target's bit depth. PSNR in dB.")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from scanfuse.data.pixels import gaussian
+
 SSIM_WINDOW = 11
 _LUMA = (65.481 / 255, 128.553 / 255, 24.966 / 255)
 
@@ -14,15 +16,7 @@ def psnr(image: Tensor, reference: Tensor) -> float:
 
 
 def _blur(planes: Tensor) -> Tensor:
-    """By a Gaussian of σ = 1.5, where its whole window is inside."""
-    taps = torch.arange(SSIM_WINDOW, dtype=torch.float64).sub(SSIM_WINDOW // 2).square().div(-4.5)
-    for axis in (-2, -1):
-        length = planes.shape[axis] - SSIM_WINDOW + 1
-        total = torch.zeros_like(planes.narrow(axis, 0, length))
-        for shift, tap in enumerate(taps.softmax(0).tolist()):
-            total.add_(planes.narrow(axis, shift, length), alpha=tap)
-        planes = total
-    return planes
+    return gaussian(planes, 1.5, SSIM_WINDOW // 2)
 
 
 def ssim(image: Tensor, reference: Tensor) -> float:

@@ -1,6 +1,6 @@
 """Runs a model on image files: `upscale` and `restore`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,18 +12,20 @@ from torch import Tensor
 
 from scanfuse import checkpoints
 from scanfuse.data import images
-from scanfuse.data.files import PathLike
+from scanfuse.data.files import PathLike, check_replaceable
 from scanfuse.data.images import Picture
 from scanfuse.inference.footprint import Size
+from scanfuse.inference.jobs import Job, plan
 from scanfuse.inference.running import Weights, check_fits, model_from, run_model
 from scanfuse.models import Model
 from scanfuse.models.mambasr import output_size
-from scanfuse.runtime import processes
+from scanfuse.runtime import memory, processes
 from scanfuse.runtime.processes import Device
 from scanfuse.runtime.progress import track
 
 # What ends the work on one file, and not on the others.
 FILE_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError, torch.OutOfMemoryError)
+READING_BYTES = 32  # per pixel: the samples, and float copies of them
 
 
 @dataclass
@@ -43,71 +45,103 @@ def _fill_hidden(colours: Tensor, seen: Tensor) -> Tensor:
     return torch.where(seen, colours, F.interpolate(coarse, colours.shape[2:], mode="bilinear"))
 
 
+def _reduced(size: Size, output: Size) -> Size:
+    return min(size[0], output[0]), min(size[1], output[1])
+
+
+def _resize(model: Model, image: Tensor, size: Size) -> Tensor:
+    """The model samples at points, so an axis that shrinks is filtered down first."""
+    sides = image.shape[2], image.shape[3]
+    if (reduced := _reduced(sides, size)) != sides:
+        image = images.bicubic(image, reduced).clamp_(0, 1)
+        if reduced == size:
+            return image
+    return run_model(model, image, size)
+
+
 def _enhance(model: Model, picture: Picture, size: Size) -> Picture:
     if not picture.has_alpha:
-        return picture.with_pixels(run_model(model, picture.rgb(), size))
+        return picture.with_pixels(_resize(model, picture.rgb(), size))
     alpha = picture.alpha()
-    result = run_model(model, _fill_hidden(picture.rgb(), alpha > 0), size)
+    result = _resize(model, _fill_hidden(picture.rgb(), alpha > 0), size)
     return picture.with_pixels(result, images.bicubic(alpha, size))
 
 
-def _jobs(source: Path, destination: PathLike) -> list[tuple[Path, Path]]:
-    target = Path(destination)
-    if not source.is_dir():
-        source.stat()
-        into = target.is_dir() or not target.suffix or str(destination).endswith("/")
-        return [(source, target / source.name if into else target)]
-    if target.exists() and not target.is_dir():
-        raise NotADirectoryError(f"{target} is a file, and the images of a folder need a folder")
-    names = images.find_images(source)
-    if source.resolve() in target.resolve().parents:  # earlier results are not inputs
-        names = [
-            name for name in names if target.resolve() not in (source.resolve() / name).parents
-        ]
-    return [(source / name, target / name) for name in names]
+def _check(model: Model, job: Job, force: bool, resize: Callable[[Size], Size]) -> Size:
+    """What can be known before the pixels are read. Returns the result's size."""
+    if job.obstacle:
+        raise FileExistsError(job.obstacle)
+    size = images.read_size(job.source)
+    check_replaceable(job.target)
+    if job.target.exists() and not force:
+        what = "is the input" if job.target.samefile(job.source) else "exists"
+        raise FileExistsError(f"{job.target} {what}; give --force to replace it")
+    output = resize(size)
+    check_fits(model, _reduced(size, output), output)
+    reading = f"reading {size[1]}x{size[0]}"
+    memory.require(READING_BYTES * size[0] * size[1], torch.device("cpu"), reading)
+    return output
+
+
+def _write(picture: Picture, target: Path, file_format: str) -> None:
+    with memory.exhaustion_named(f"writing {target}"):
+        images.write_image(picture, target, file_format)
+
+
+def _run(
+    model: Model, jobs: Sequence[Job], force: bool, resize: Callable[[Size], Size], label: str
+) -> list[Exception | None]:
+    results: list[Any] = []  # per job: a write under way, then an error or None
+
+    def start(job: Job) -> Future[None]:
+        size = _check(model, job, force, resize)
+        with memory.exhaustion_named(str(job.source)):
+            picture = images.read_image(job.source)
+            own = any(path.suffix == job.target.suffix for path, _ in job.names)
+            kind = images.check_writable(
+                picture, size, job.target, picture.file_format if own else None
+            )
+            return writer.submit(_write, _enhance(model, picture, size), job.target, kind)
+
+    def settle() -> None:
+        if results and isinstance(results[-1], Future):
+            results[-1] = _without_frames(results[-1].exception())
+
+    with ThreadPoolExecutor(1) as writer:  # writes one image while the model runs on the next
+        for job in track(jobs, label):
+            started: Any
+            try:
+                started = start(job)
+            except FILE_ERRORS as error:
+                started = _without_frames(error)
+            settle()
+            results.append(started)
+        settle()
+    return results
+
+
+def _without_frames(error: BaseException | None) -> BaseException | None:
+    """They would keep a failed image's pixels alive."""
+    if error:
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
 
 
 def _process(
     model: Model, source: Path, destination: PathLike, force: bool, resize: Callable[[Size], Size]
 ) -> Outcome:
-    jobs = processes.share(_jobs(source, destination))
-    results: list[Any] = []  # per job: a write under way, then an error or None
-
-    def start(path: Path, target: Path) -> Future[None]:
-        if target.exists() and not force:
-            what = "is the input" if target.samefile(path) else "exists"
-            raise FileExistsError(f"{target} {what}; give --force to replace it")
-        size = images.read_size(path)
-        check_fits(model, size, resize(size))
-        picture = images.read_image(path)
-        file_format = picture.file_format if target.suffix == path.suffix else None
-        images.check_writable(picture, target, file_format)
-        result = _enhance(model, picture, resize(size))
-        return writer.submit(images.write_image, result, target, file_format)
-
-    def settle() -> None:
-        if results and isinstance(results[-1], Future):
-            results[-1] = results[-1].exception()
-
-    with ThreadPoolExecutor(1) as writer:  # writes one image while the model runs on the next
-        for job in track(jobs, source.name):
-            started: Any
-            try:
-                started = start(*job)
-            except FILE_ERRORS as error:
-                started = error.with_traceback(None)
-            settle()
-            results.append(started)
-        settle()
-    outcome = Outcome()
-    reasons = [None if error is None else str(error) for error in results]
-    for (path, target), reason in processes.gather(list(zip(jobs, reasons, strict=True))):
-        if reason is None:
-            outcome.written.append(str(target))
-        else:
-            outcome.failed[str(path)] = reason
-    if results and results[0] is not None and not source.is_dir():
-        raise results[0]
+    jobs, outcome = plan(source, destination), Outcome()
+    processes.wait_for_all()  # each must have seen the folder before any changes it
+    errors = _run(model, processes.share(jobs), force, resize, source.name)
+    reasons = processes.gather([None if error is None else str(error) for error in errors])
+    for job, reason in zip(jobs, reasons, strict=True):
+        for path, target in job.names:
+            if reason is None:
+                outcome.written.append(str(target))
+            else:
+                outcome.failed[str(path)] = reason
+    if errors and errors[0] is not None and not source.is_dir():
+        raise errors[0]
     return outcome
 
 
@@ -120,16 +154,20 @@ def upscale(
     weights: Weights = checkpoints.TINY,
     device: Device = None,
     force: bool = False,
+    distributed: bool | None = None,
 ) -> Outcome:
     """Enlarges an image file, or a folder of them, by `scale` or to `size`, which is (H, W).
 
     A single file that fails raises. In a folder the others are still done, and the result names it.
     An existing file is replaced only with `force`.
+
+    `distributed` shares the files among the processes, which must all make this call. That is the
+    default under torchrun, unless the caller has started a process group.
     """
     output_size((1 << 20, 1 << 20), scale, size)
     device = processes.pick_device(device)
     model = model_from(weights, device, "mambasr")
-    with processes.joined(device):
+    with processes.joined(device, distributed):
         return _process(
             model, Path(source), destination, force, lambda s: output_size(s, scale, size)
         )
@@ -142,6 +180,7 @@ def restore(
     weights: Weights | None = None,
     device: Device = None,
     force: bool = False,
+    distributed: bool | None = None,
 ) -> Outcome:
     """Restores an image file, or a folder of them, with C²SSM. Otherwise like `upscale`."""
     if weights is None:
@@ -151,5 +190,5 @@ def restore(
         )
     device = processes.pick_device(device)
     model = model_from(weights, device, "c2ssm")
-    with processes.joined(device):
+    with processes.joined(device, distributed):
         return _process(model, Path(source), destination, force, lambda size: size)

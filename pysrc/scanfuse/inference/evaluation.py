@@ -5,19 +5,21 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+import numpy as np
 
 from scanfuse import checkpoints
 from scanfuse.data import images
+from scanfuse.data.degradations import Amount, Degradation
 from scanfuse.data.files import PathLike
-from scanfuse.data.images import Picture
+from scanfuse.data.matching import Pair, refuse
 from scanfuse.data.metrics import SSIM_WINDOW, Protocol
-from scanfuse.data.pairs import Pair, find_pairs, refuse
+from scanfuse.data.pairs import common_folder, describe, find_pairs
 from scanfuse.inference.footprint import Size
 from scanfuse.inference.running import Weights, check_fits, model_from, run_model
 from scanfuse.models import MambaSR, Model
 from scanfuse.models.mambasr import output_size
-from scanfuse.runtime import processes
+from scanfuse.runtime import memory, processes
 from scanfuse.runtime.processes import Device
 from scanfuse.runtime.progress import track
 
@@ -30,6 +32,7 @@ class ImageScores:
     protocol: str
     model: Scores
     baseline: Scores
+    input: str | None = None  # the file, unless it was made from the target
 
 
 @dataclass
@@ -37,15 +40,20 @@ class Evaluation:
     baseline: str  # "bicubic" for MambaSR, and the untouched "input" for C²SSM
     images: list[ImageScores]
     mean: ImageScores
+    data: str  # what was paired with what, and how the inputs were degraded
 
 
-def _plan(model: Model, pair: Pair, scale: float | None) -> tuple[Size, Size, Protocol]:
+def _plan(
+    model: Model, pair: Pair, scale: float | None, degraded: bool
+) -> tuple[Size, Size, Protocol]:
     """The sizes of the input and of the output, and the protocol."""
     full = images.read_size(pair.target)
     if pair.input is not None:
         small = images.read_size(pair.input)
     elif not isinstance(model, MambaSR):
-        raise ValueError(f"{pair.target} has no degraded input, which C²SSM needs")
+        if not degraded:
+            raise ValueError(f"{pair.target} has no degraded input, which C²SSM needs")
+        small = full
     elif scale is None:
         raise ValueError(f"{pair.target} has no small partner, so a scale is needed")
     else:
@@ -72,44 +80,75 @@ def _plan(model: Model, pair: Pair, scale: float | None) -> tuple[Size, Size, Pr
     return small, output, protocol
 
 
-def check_pairs(model: Model, pairs: Sequence[Pair], scale: float | None) -> None:
-    if scale is not None and not 1 <= scale < math.inf:
-        raise ValueError(f"scale must be at least 1, got {scale}")
-    problems = []
-    for pair in pairs:
+@dataclass
+class Scorer:
+    """Names every pair that cannot be scored as it is made, before any work."""
+
+    model: Model
+    pairs: Sequence[Pair]
+    scale: float | None
+    degradation: Degradation
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.scale is not None and not 1 <= self.scale < math.inf:
+            raise ValueError(f"scale must be at least 1, got {self.scale}")
+        if self.seed < 0:
+            raise ValueError(f"seed must be at least 0, got {self.seed}")
+        self.folder, problems = common_folder(pair.target for pair in self.pairs), []
+        for pair in self.pairs:
+            try:
+                _plan(self.model, pair, self.scale, bool(self.degradation))
+            except (ValueError, OSError, MemoryError) as error:
+                problems.append(_named(error, pair))
+        refuse(problems, "scoring")
+
+    def _score(self, number: int) -> ImageScores:
+        pair = self.pairs[number]
+        small, output, protocol = _plan(self.model, pair, self.scale, bool(self.degradation))
+        target = images.read_image(pair.target)
+        target = dataclasses.replace(target, samples=target.samples[: output[0], : output[1]])
+        reference = target.rgb()
+        source = (
+            images.read_image(pair.input)
+            if pair.input
+            else target.with_pixels(images.bicubic(reference, small))
+        )
+        image = source.rgb()
+        if self.degradation:
+            draw = np.random.default_rng([self.seed, number])
+            planes = self.degradation(image[:, :1] if source.is_gray else image, draw)
+            image = source.with_pixels(planes).rgb()
+        results = run_model(self.model, image, output), images.bicubic(image, output)
+        ours, plain = (protocol.scores(target.with_pixels(r).rgb(), reference) for r in results)
+        name, partner = pair.target.relative_to(self.folder), str(pair.input or "")
+        return ImageScores(str(name), str(protocol), ours, plain, partner or None)
+
+    def _score_or_problem(self, number: int) -> ImageScores | str:
+        """An error in one process alone would leave the others waiting."""
         try:
-            _plan(model, pair, scale)
+            with memory.exhaustion_named("scoring"):
+                return self._score(number)
         except (ValueError, OSError, MemoryError) as error:
-            problems.append(str(error))
-    refuse(problems, "scoring")
+            return _named(error, self.pairs[number])
+
+    def __call__(self) -> Evaluation:
+        own = track(processes.share(range(len(self.pairs))), "scoring")
+        rows = processes.gather([self._score_or_problem(number) for number in own])
+        refuse([row for row in rows if isinstance(row, str)], "scoring")
+        protocols = "; ".join(dict.fromkeys(row.protocol for row in rows))
+        means = _mean([row.model for row in rows]), _mean([row.baseline for row in rows])
+        baseline = "bicubic" if isinstance(self.model, MambaSR) else "input"
+        data = describe(self.pairs, self.degradation)
+        return Evaluation(baseline, rows, ImageScores("mean", protocols, *means), data)
 
 
-def _score(model: Model, pair: Pair, scale: float | None) -> ImageScores:
-    small, output, protocol = _plan(model, pair, scale)
-    target = images.read_image(pair.target)
-    target = dataclasses.replace(target, samples=target.samples[: output[0], : output[1]])
-    reference = target.rgb()
-    source: Picture = (
-        images.read_image(pair.input)
-        if pair.input
-        else target.with_pixels(images.bicubic(reference, small))
-    )
-    results = run_model(model, source.rgb(), output), images.bicubic(source.rgb(), output)
-    scores = [protocol.scores(target.with_pixels(result).rgb(), reference) for result in results]
-    return ImageScores(Path(pair.target).name, str(protocol), *scores)
+def _named(error: Exception, pair: Pair) -> str:
+    return f"{pair.target}: {error}" if isinstance(error, MemoryError) else str(error)
 
 
 def _mean(rows: Sequence[Scores]) -> Scores:
     return {name: statistics.fmean(row[name] for row in rows) for name in rows[0]}
-
-
-def score_pairs(model: Model, pairs: Sequence[Pair], scale: float | None) -> Evaluation:
-    own = [_score(model, pair, scale) for pair in track(processes.share(pairs), "scoring")]
-    rows: list[ImageScores] = processes.gather(own)
-    protocols = "; ".join(dict.fromkeys(row.protocol for row in rows))
-    means = _mean([row.model for row in rows]), _mean([row.baseline for row in rows])
-    baseline = "bicubic" if isinstance(model, MambaSR) else "input"
-    return Evaluation(baseline, rows, ImageScores("mean", protocols, *means))
 
 
 def evaluate(
@@ -118,17 +157,27 @@ def evaluate(
     inputs: PathLike | None = None,
     weights: Weights = checkpoints.TINY,
     scale: float | None = None,
+    blur: Amount = None,
+    noise: Amount = None,
+    jpeg: Amount = None,
+    chroma: str = "420",
+    seed: int = 0,
     device: Device = None,
+    distributed: bool | None = None,
 ) -> Evaluation:
     """PSNR, SSIM, NCC and NAE of a model's results, rounded as they would be in a file.
 
     Args:
-        data: a folder of target images, or one with a folder each of targets and inputs.
+        data: a folder of target images, or a data set of pairs, whose test split is taken.
         inputs: the folder of inputs, if it is elsewhere.
-        scale: for MambaSR. Without inputs, the targets are shrunk by it to make them.
+        scale: for MambaSR. It chooses among a set's inputs; if none has it, they are made.
+        blur, noise, jpeg, chroma: degrade the inputs, with draws from `seed`. An amount is a
+            number or "LOW-HIGH", and may end in "@CHANCE".
+        distributed: as for `upscale`.
     """
-    device = processes.pick_device(device)
-    model, pairs = model_from(weights, device), find_pairs(data, inputs)
-    check_pairs(model, pairs, scale)
-    with processes.joined(device):
-        return score_pairs(model, pairs, scale)
+    device, degradation = processes.pick_device(device), Degradation(blur, noise, jpeg, chroma)
+    model = model_from(weights, device)
+    pairs = find_pairs(data, inputs, scale if isinstance(model, MambaSR) else None, "test")
+    scorer = Scorer(model, pairs, scale, degradation, seed)
+    with processes.joined(device, distributed):
+        return scorer()

@@ -1,12 +1,13 @@
 """The charts. matplotlib is imported only when one is drawn."""
 
+import io
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from scanfuse.data.files import PathLike, atomically
+from scanfuse.data.files import PathLike, write
 
 SUFFIXES = (".png", ".svg", ".pdf")
 INK, FAINT = "#1f5fa8", "#9aa5b1"
@@ -27,8 +28,8 @@ def chart(path: PathLike, height: float = 4.0) -> Iterator[Any]:
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False}):
         figure = Figure(figsize=(9, height), dpi=120, layout="constrained")
         yield figure.subplots()
-        with atomically(path) as partial:
-            figure.savefig(partial)
+        figure.savefig(file := io.BytesIO(), format=Path(path).suffix[1:].lower())
+        write(path, file.getvalue())
 
 
 def training(log: Sequence[Mapping[str, float]], path: PathLike) -> None:

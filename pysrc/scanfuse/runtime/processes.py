@@ -1,15 +1,22 @@
 """The processes that torchrun started, and each one's device."""
 
 import datetime
+import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 Device = str | torch.device | None
+
+_ARRIVAL = datetime.timedelta(minutes=30)
+_PATIENCE = datetime.timedelta(days=1)  # one may have far more work in a folder than another
+_together, _groups = ContextVar("together", default=False), itertools.count()
 
 
 def pick_device(device: Device = None) -> torch.device:
@@ -30,32 +37,64 @@ def synchronise(device: torch.device) -> None:
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    """Among those that share the present call."""
+    return dist.get_rank() if _together.get() else 0
 
 
 def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if _together.get() else 1
+
+
+def _launched() -> bool:
+    """A scheduler or a shell may leave some of these set, with no other process to meet."""
+    names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    return all(os.environ.get(name) for name in names) and int(os.environ["WORLD_SIZE"]) > 1
 
 
 def is_first() -> bool:
     """Whether this is the process that reports. It holds outside `joined` too."""
-    return os.environ.get("RANK", "0") == "0"
+    return not _launched() or int(os.environ["RANK"]) == 0
+
+
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://", timeout=_ARRIVAL))
+
+
+def _start_group(device: torch.device) -> None:
+    # The store outlives a group, so each needs keys of its own, or it would read old addresses.
+    prefix = f"scanfuse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_groups)}"
+    try:
+        shared, own, size = _rendezvous()
+        store = dist.PrefixStore(prefix, shared)
+        store.set(f"arrived/{own}", "")
+        store.wait([f"arrived/{other}" for other in range(size)], _ARRIVAL)
+    except dist.DistError as error:
+        raise TimeoutError(
+            "the other processes did not make this call too; give distributed=False to work alone"
+        ) from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=own, world_size=size, timeout=_PATIENCE)
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
-    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+def joined(device: torch.device, distributed: bool | None = None) -> Iterator[None]:
+    """Inside, `rank`, `count`, `share` and `gather` span the processes, if `distributed`. By
+    default they do under torchrun, unless the caller has a group: it then divides the work."""
+    theirs = dist.is_available() and dist.is_initialized()
+    together = bool(distributed) if theirs else distributed is not False and _launched()
+    with ExitStack() as stack:
+        if together and not theirs:
+            _start_group(device)
+            stack.callback(dist.destroy_process_group)
+        stack.callback(_together.reset, _together.set(together))
         yield
-        return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    # One process may have far more work in a folder than another.
-    patience = datetime.timedelta(days=1)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+
+
+def wait_for_all() -> None:
+    gather([])
 
 
 def share(items: Sequence[Any]) -> Sequence[Any]:

@@ -1,27 +1,37 @@
 """Trains MambaSR and C²SSM, in one process or under torchrun."""
 
 import contextlib
-import dataclasses
-import zlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from scanfuse.data.files import PathLike
-from scanfuse.data.pairs import find_pairs
+from scanfuse.data.pairs import describe, find_pairs
 from scanfuse.dispatch.checks import check_positive
 from scanfuse.inference import evaluation, footprint
 from scanfuse.inference.running import Weights, model_for
-from scanfuse.models import MambaSR, Model, name_of
+from scanfuse.models import MambaSR, Model
 from scanfuse.runtime import memory, processes
 from scanfuse.runtime.processes import Device
+from scanfuse.training.identity import Identity
 from scanfuse.training.recipes import Recipe, recipe_for
 from scanfuse.training.run_folder import RunFolder
 from scanfuse.training.samples import Samples
 from scanfuse.training.steps import Stepper, run_steps
 
 __all__ = ["Recipe", "train"]
+
+
+def _scorer(model: Model, folder: PathLike, recipe: Recipe) -> evaluation.Scorer:
+    """At the recipe's one scale, or else the set's one, or else the recipe's largest."""
+    scale = recipe.scale if isinstance(model, MambaSR) else None
+    pairs = find_pairs(folder, scale=scale, purpose="validation")
+    if isinstance(model, MambaSR) and scale is None and pairs[0].input is None:
+        scale = recipe.max_scale
+        pairs = find_pairs(folder, scale=scale, purpose="validation")
+    return evaluation.Scorer(model, pairs, scale, recipe.degradation(), recipe.seed)
 
 
 def train(
@@ -36,40 +46,53 @@ def train(
     save_every: int = 1000,
     workers: int | None = None,
     device: Device = None,
+    distributed: bool = True,
+    on_data: Callable[[str], None] | None = None,
     on_checkpoint: Callable[[dict[str, float]], None] | None = None,
     **recipe: Any,
 ) -> Model:
     """Trains "mambasr" or "c2ssm" by its paper's recipe, and returns it in eval mode.
 
     Args:
-        data, inputs: as for `evaluate`. MambaSR makes its own inputs if there are none.
+        data, inputs: as for `evaluate`, but a set's training split is taken.
         output: the run's folder. If it holds this run, unfinished, the run goes on from there.
         config: arguments of the model's constructor.
         weights: a checkpoint or model to fine-tune instead.
         validation: a folder to score at each checkpoint, which come every `save_every` steps.
         workers: loader processes. By default none on a CPU if the images fit in memory.
+        distributed: whether all processes, of torchrun or of the caller's group, make this call.
+        on_data: is told what was paired with what, before training starts.
         on_checkpoint: is given each checkpoint's entry of the log.
         recipe: changes to the fields of `scanfuse.training.Recipe`.
     """
     settings, device = recipe_for(model, **recipe), processes.pick_device(device)
     check_positive("save_every", save_every)
     gpus = [device] if device.type == "cuda" else []
-    with processes.joined(device), torch.random.fork_rng(gpus):
+    with (
+        processes.joined(device, distributed),
+        torch.random.fork_rng(gpus),
+        contextlib.ExitStack() as stack,
+    ):
         torch.manual_seed(settings.seed)
         network = model_for(model, config, weights, device)
         crop, enlarging = (settings.crop, settings.crop), isinstance(network, MambaSR)
         queries = (1, settings.queries) if enlarging and settings.queries else crop
         needed = footprint.estimate(network, crop, queries, training=True, batch=settings.batch)
-        memory.require(needed, device, f"a batch of {settings.batch} (see --batch, --accumulate)")
-        pairs = find_pairs(data, inputs)
-        held_out = find_pairs(validation) if validation else []
-        scale = settings.max_scale if held_out and not held_out[0].input else None
-        evaluation.check_pairs(network, held_out, scale)
-        names = zlib.crc32(b"/".join(bytes(pair.target.relative_to(data)) for pair in pairs))
-        identity = {"model": name_of(network), **network.config, **dataclasses.asdict(settings)}
-        folder = RunFolder(output, {**identity, "the checksum of the files' names": names})
+        job = f"a batch of {settings.batch} (see --batch, --accumulate)"
+        memory.require(needed, device, job)
+        scale, degradation = settings.scale if enlarging else None, settings.degradation()
+        pairs, scorer = find_pairs(data, inputs, scale), None
+        told = [f"training on {describe(pairs, degradation)}"]
+        if validation:
+            scorer = _scorer(network, validation, settings)
+            told.append(f"validating on {describe(scorer.pairs, degradation)}")
+        if on_data and processes.rank() == 0:
+            on_data("\n".join(told))
         samples, stepper = Samples(pairs, settings, enlarging), Stepper(network, settings, device)
+        stack.callback(stepper.close)
+        folder = RunFolder(output, Identity(network, weights is not None, samples, Path(data)))
         log = folder.resume(stepper.parts)
+        processes.wait_for_all()  # none may find the folder as the first has since left it
         if log and processes.rank() == 0:
             folder.publish(network, log)
         if workers is None:
@@ -78,8 +101,8 @@ def train(
         def checkpoint(entry: dict[str, float]) -> None:
             if not all(parameter.isfinite().all() for parameter in network.parameters()):
                 raise FloatingPointError("a weight")
-            if held_out:
-                scores = evaluation.score_pairs(network, held_out, scale).mean.model
+            if scorer:
+                scores = scorer().mean.model
                 entry.update(psnr=scores["psnr"], ssim=scores["ssim"])
             if processes.rank() == 0:
                 folder.save(stepper.parts, log)
@@ -87,7 +110,7 @@ def train(
                     on_checkpoint(entry)
 
         first = int(log[-1]["step"]) if log else 0
-        with contextlib.closing(stepper):
-            batches = samples.batches(first, workers, pinned=bool(gpus))
+        batches = samples.batches(first, workers, pinned=bool(gpus))
+        with memory.exhaustion_named(job):
             run_steps(stepper, batches, log, save_every, checkpoint)
     return network.eval()

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from scanfuse.data.degradations import Amount, Degradation
 from scanfuse.dispatch.checks import check_choice, check_positive
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -32,6 +33,11 @@ class Recipe:
     spectral_loss: float = 0.0
     max_scale: float = 4.0  # for MambaSR
     queries: int | None = None  # for MambaSR: output pixels per sample; crop² if None
+    scale: float | None = None  # for MambaSR: the only one, in place of those up to max_scale
+    blur: Amount = None  # these four are as in `Degradation`
+    noise: Amount = None
+    jpeg: Amount = None
+    chroma: str = "420"
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch", "crop", "accumulate"):
@@ -41,10 +47,15 @@ class Recipe:
         check_choice("precision", self.precision, tuple(PRECISIONS))
         if not 0 < self.rate < math.inf:
             raise ValueError(f"rate must be positive, got {self.rate}")
-        if not 1 <= self.max_scale < math.inf:
-            raise ValueError(f"max_scale must be at least 1, got {self.max_scale}")
+        for name in ("max_scale", "scale"):
+            if (value := getattr(self, name)) is not None and not 1 <= value < math.inf:
+                raise ValueError(f"{name} must be at least 1, got {value}")
         if self.seed < 0:
             raise ValueError(f"seed must be at least 0, got {self.seed}")
+        self.degradation()
+
+    def degradation(self) -> Degradation:
+        return Degradation(self.blur, self.noise, self.jpeg, self.chroma)
 
     def rate_at(self, step: int) -> float:
         rising = round(self.warm_up * self.steps)

@@ -1,6 +1,7 @@
 """Training samples. Sample i depends only on the seed and on i, whichever process makes it."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from scanfuse.data import images
-from scanfuse.data.pairs import Pair, refuse
+from scanfuse.data.matching import Pair, refuse
+from scanfuse.data.pixels import as_rgb
 from scanfuse.runtime import memory, processes
 from scanfuse.runtime.progress import track
 from scanfuse.training.recipes import Recipe
@@ -24,8 +26,13 @@ class Samples(torch.utils.data.Dataset[Sample]):
 
     def __init__(self, pairs: Sequence[Pair], recipe: Recipe, enlarging: bool) -> None:
         self.pairs, self.recipe, self.enlarging = pairs, recipe, enlarging
-        if not enlarging and pairs[0].input is None:
-            raise ValueError("C²SSM trains on pairs: give --inputs, or folders named gt and input")
+        self._degrade = recipe.degradation()
+        if not (enlarging or pairs[0].input or self._degrade):
+            raise ValueError(
+                "C²SSM trains on pairs: give --inputs, or folders named gt and input, or have the"
+                " inputs made with --jpeg, --noise or --blur"
+            )
+        self.checksums: dict[Path, int] = {}
         self._kept: dict[Path, np.ndarray] = {}
         self._room = memory.free(torch.device("cpu")) // 4 // processes.count()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -52,6 +59,7 @@ class Samples(torch.utils.data.Dataset[Sample]):
 
     def _keep(self, path: Path) -> tuple[int, int]:
         picture = images.read_image(path)
+        self.checksums[path] = zlib.crc32(path.read_bytes())
         self._room -= picture.samples.nbytes
         if self.in_memory:
             self._kept[path] = picture.samples
@@ -64,29 +72,34 @@ class Samples(torch.utils.data.Dataset[Sample]):
         except (ValueError, OSError) as error:
             return str(error)
         scale = max(1, full[1] // small[1]) if self.enlarging else 1
-        if (full[0] // scale, full[1] // scale) != small:
+        fixed = self.recipe.scale if self.enlarging else None
+        if (full[0] // scale, full[1] // scale) != small or (
+            pair.input and fixed not in (None, scale)
+        ):
             sizes = f"{small[1]}x{small[0]} and {full[1]}x{full[0]}"
-            wanted = "a whole scale apart" if self.enlarging else "the same size"
+            apart = f"×{fixed:g} apart" if fixed else "a whole scale apart"
+            wanted = apart if self.enlarging else "the same size"
             return f"{pair.input} and {pair.target} are {sizes}, and must be {wanted}"
-        if min(small) < self.recipe.crop:
+        crop = math.floor(self.recipe.crop * (1 if pair.input else fixed or 1) + 0.5)
+        if min(small) < crop:
             name = pair.input or pair.target
-            return f"{name} is {small[1]}x{small[0]}, less than the crop of {self.recipe.crop}"
+            return f"{name} is {small[1]}x{small[0]}, less than the crop of {crop}"
         return None
 
     def _crops(self, pair: Pair, draw: np.random.Generator) -> tuple[Tensor, Tensor]:
         crop, target = self.recipe.crop, self._pixels(pair.target)
 
         def cut(pixels: np.ndarray, corner: Sequence[int], side: int) -> Tensor:
-            return images.as_rgb(pixels[corner[0] : corner[0] + side, corner[1] : corner[1] + side])
+            return as_rgb(pixels[corner[0] : corner[0] + side, corner[1] : corner[1] + side])
 
-        if pair.input is None:
+        if pair.input is None and self.enlarging:
             largest = min(self.recipe.max_scale, min(target.shape[:2]) / crop)
-            side = math.floor(crop * draw.uniform(1, largest) + 0.5)
+            side = math.floor(crop * (self.recipe.scale or draw.uniform(1, largest)) + 0.5)
             wanted = cut(target, [draw.integers(n - side + 1) for n in target.shape[:2]], side)
             levels = np.iinfo(target.dtype).max  # rounded, as a file's pixels are
             small = images.bicubic(wanted, (crop, crop)).clamp_(0, 1)
             return small.mul_(levels).round_() / levels, wanted
-        source = self._pixels(pair.input)
+        source = self._pixels(pair.input) if pair.input else target
         scale = target.shape[1] // source.shape[1]
         corner = [int(draw.integers(n - crop + 1)) for n in source.shape[:2]]
         return cut(source, corner, crop), cut(target, [scale * i for i in corner], scale * crop)
@@ -95,7 +108,8 @@ class Samples(torch.utils.data.Dataset[Sample]):
         epoch, place = divmod(index, len(self.pairs))
         order = np.random.default_rng([self.recipe.seed, 0, epoch]).permutation(len(self.pairs))
         draw = np.random.default_rng([self.recipe.seed, 1, index])
-        crops = self._crops(self.pairs[int(order[place])], draw)
+        source, wanted = self._crops(self.pairs[int(order[place])], draw)
+        crops = self._degrade(source, draw, cropped=True), wanted
         flipped = [axis for axis in (1, 2) if draw.random() < 0.5]
         image, target = (crop[0].flip(flipped) for crop in crops)
         if not self.enlarging:
