@@ -25,4 +25,4 @@ for name, step in zip(["rows", "columns", "rows back", "columns back"], steps, s
     panels.append(0.3 * x + 0.7 * heat[..., :3].movedim(-1, 0).float())
     print(f"{name}: Δ from {low:.3f} (dark) to {high:.3f} (bright)")
 sheet = torch.cat([torch.cat(panels[:2], 3), torch.cat(panels[2:], 3)], 2)
-images.write_image(photo.with_pixels(sheet), "out/steps.jpg")
+images.write_image(photo.with_pixels(sheet), "out/steps.png")

@@ -111,3 +111,18 @@ def test_the_residual_stream_is_half_under_autocast(make, dtype):
     with watch(model, lambda *_: None, seen.__setitem__), torch.autocast("cpu", dtype):
         assert model(torch.rand(1, 3, 16, 16), **keywords).dtype == torch.float32
     assert len(seen) > 10 and {y.dtype for y in seen.values()} == {dtype}
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_no_step_waits_for_a_gpu(train):
+    x, queries = torch.empty(2, 3, 20, 27), torch.zeros(2, 9, 2, dtype=torch.int64)
+    calls = [
+        (tiny_c2ssm(), {}),
+        (tiny_c2ssm(assignment="soft", anchors="sampled"), {}),
+        (tiny_mambasr(), {"scale": 2}),
+        (tiny_mambasr(), {"scale": 2, "queries": queries}),
+        (tiny_mambasr(), {"size": torch.tensor([[30, 40], [50, 60]]), "queries": queries}),
+    ]
+    for model, keywords in calls:
+        counted = sf.profile(model.train(train), x, dry_run=True, train=train, **keywords)
+        assert (counted.host_syncs, counted.unfused) == (0, {})

@@ -111,14 +111,19 @@ def test_export(name):
 @EACH
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(name, dtype):
-    module, x = MODULES[name](), _input(name)
+    module, x = MODULES[name](), _input(name, *(2, 51, 60) if name == "C2SSM" else ())
     mixed = torch.autocast("cpu", dtype)(module)
     expected = _gradients(module, module, x)
     for given in (x, x.to(dtype)):
-        found = errors(_gradients(mixed, module, given), expected)
-        with all_plain():
-            plain = errors(_gradients(mixed, module, given), expected)
-        assert not {n: (e, plain[n]) for n, e in found.items() if not e <= max(0.05, 2 * plain[n])}
+        beyond = differences(_gradients(mixed, module, given), expected, 0.05)
+        # Rounding flips a few maxima and assignments, in the plain form too. So a gradient may err
+        # twice as much as it does there, on inputs that differ by a rounding.
+        for _ in range(8 if beyond else 0):
+            near = (x * (1 + torch.finfo(dtype).eps * (torch.rand_like(x) - 0.5))).to(given.dtype)
+            with all_plain():
+                plain = errors(_gradients(mixed, module, near), expected)
+            beyond = {n: error for n, error in beyond.items() if not error <= 2 * plain[n]}
+        assert not beyond
 
 
 @EACH

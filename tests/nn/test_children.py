@@ -253,6 +253,7 @@ def test_a_compiled_layer_follows_later_edits():
     for reason in (
         "out_norm has another eps",
         "act is now GELU",
+        "in_proj has a hook",
         "conv2d has another padding_mode",
     ):
         twin = copy.deepcopy(layer)
