@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.library import _scoped_library as scoped_library
 from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
@@ -25,6 +26,7 @@ __all__ = [
     "any_requires_grad",
     "below_autograd",
     "next_node_number",
+    "scoped_library",
     "tree_flatten",
     "tree_leaves",
     "tree_map",

@@ -34,7 +34,7 @@ def on_twins(
             if nn.parameter.is_lazy(x):
                 raise ValueError("the module has lazy parameters: call it once before its profile")
             wrap = nn.Parameter if isinstance(x, nn.Parameter) else Tensor.requires_grad_
-            twins[id(x)] = wrap(twin_of(x.detach()), x.requires_grad)
+            twins[id(x)] = wrap(twin_of(x), x.requires_grad)
         return twins.get(id(x), x)
 
     try:

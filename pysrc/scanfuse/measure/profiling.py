@@ -64,17 +64,21 @@ class _Gauge:
         self._restart()
 
 
+def _twin(x: Tensor) -> Tensor:
+    """A run may write to its inputs and buffers, so those are copied, gaps and all."""
+    if isinstance(x, nn.Parameter):
+        return x.detach()
+    if type(x) is not Tensor or x.layout != torch.strided:
+        return x.detach().clone()
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
 @contextlib.contextmanager
 def _undone(module: nn.Module, arguments: Any, device: torch.device) -> Iterator[Any]:
-    """Gives the arguments for a run that leaves nothing changed. Only buffers are copied."""
-    buffers = {buffer.data_ptr() for buffer in module.buffers() if type(buffer) is Tensor}
-
-    def twin_of(x: Tensor) -> Tensor:
-        return x.clone() if type(x) is Tensor and x.data_ptr() in buffers else x
-
+    """Gives the arguments for a run that leaves nothing changed."""
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
-        on_twins(module, arguments, twin_of) as (given, _),
+        on_twins(module, arguments, _twin) as (given, _),
     ):
         yield given
 
@@ -95,8 +99,8 @@ def profile(
 
     It runs twice: the first run counts the multiply-adds, and pays for whatever is imported,
     compiled or set up only once. On a CPU memory is the process's resident size, so native scratch
-    counts. Layers are grouped by the first `depth` parts of their names. The module's statistics
-    and gradients, and torch's random state, are left as they were.
+    counts. Layers are grouped by the first `depth` parts of their names. The inputs, the module's
+    statistics and gradients, and torch's random state are left as they were.
 
     With `dry_run` nothing is computed. It counts what a GPU would do, on any machine, and the
     inputs may be meta tensors.

@@ -81,7 +81,11 @@ def count_without_data(
 ) -> DryRun:
     events: dict[str, list[Event]] = {}
     peaks = Counter[str]()
-    with on_twins(module, (inputs, keywords), _without_data) as (given, held), counting() as meter:
+    with (
+        torch.inference_mode(False),
+        on_twins(module, (inputs, keywords), _without_data) as (given, held),
+        counting() as meter,
+    ):
 
         def ended(layer: str) -> None:
             events.setdefault(layer, []).extend(meter.events)

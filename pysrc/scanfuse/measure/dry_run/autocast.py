@@ -20,14 +20,19 @@ from scanfuse.measure.layers import tensors_in
 DEVICE, KEY = "ipu", "AutocastIPU"
 NARROWED = """addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_transpose1d
 conv_transpose2d conv_transpose3d convolution einsum linalg_multi_dot linalg_vecdot linear matmul mm
-mv prelu scaled_dot_product_attention"""
+mv prelu scaled_dot_product_attention chain_matmul conv_tbc gru_cell lstm_cell rnn_relu_cell
+rnn_tanh_cell"""
 WIDENED = """acos asin binary_cross_entropy_with_logits cdist cosh cosine_similarity dist erfinv exp
 expm1 group_norm huber_loss kl_div l1_loss layer_norm log log10 log1p log2 logsumexp mse_loss
 native_layer_norm nll_loss pdist pow reciprocal renorm rms_norm rsqrt sinh smooth_l1_loss softplus
 tan upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
-upsample_nearest3d upsample_trilinear3d"""
+upsample_nearest3d upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d cosine_embedding_loss
+frobenius_norm hinge_embedding_loss margin_ranking_loss multi_margin_loss multilabel_margin_loss
+nll_loss2d norm nuclear_norm poisson_nll_loss soft_margin_loss triplet_margin_loss"""
 SUMMED_IN_FLOAT32 = "cumprod cumsum linalg_vector_norm log_softmax prod softmax sum"
-PROMOTED = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot"
+PROMOTED = """addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot
+vdot"""
 
 
 def _is_eligible(x: object) -> bool:

@@ -12,11 +12,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse import backends
-from scanfuse.dispatch import checks, precision, torch_private
+from scanfuse.dispatch import checks, torch_private
 from scanfuse.measure.dry_run.meter import Meter, OwnLaunch
 from scanfuse.measure.layers import tensors_in
 
@@ -88,13 +87,17 @@ def _from_host(meter: Meter, original: Callable[..., Tensor], *args: Any, **kwar
     return made
 
 
-def _attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
     """On meta tensors torch would hold the whole attention matrix, which a GPU does not."""
-    q, k, v = [*args, *(kwargs[name] for name in ("query", "key", "value") if name in kwargs)][:3]
-    if not q.is_meta or q.ndim != 4 or q.shape[:2] != k.shape[:2]:
-        return original(*args, **kwargs)
-    dtype = precision.autocast_dtype(q) or q.dtype
-    return torch_private.fused_attention(q.to(dtype), k.to(dtype), v.to(dtype))
+    if q.ndim == 4 and q.shape[:2] == k.shape[:2] and q.dtype != torch.float64:
+        return torch_private.fused_attention(q, k, v)
+    plain: Any = torch_private.decomposition(torch.ops.aten.scaled_dot_product_attention.default)
+    return plain(q, k, v, *args, **kwargs)
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """On a GPU it is one kernel, with a mask of bytes."""
+    return torch.native_dropout(x, p, train)[0] if train and p > 0 else x
 
 
 @contextlib.contextmanager
@@ -114,7 +117,6 @@ def installed(meter: Meter) -> Iterator[None]:
     wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
         (backends, "kernels", kernels),
         (checks, "has_values", lambda original, x: x.is_meta or original(x)),
-        (F, "scaled_dot_product_attention", _attention),
         (torch, "tensor", from_host),
         (torch, "as_tensor", from_host),
         (Tensor, "new_tensor", from_host),
@@ -123,6 +125,9 @@ def installed(meter: Meter) -> Iterator[None]:
         interface = importlib.import_module("triton.runtime.jit").KernelInterface
         wrappers.append((interface, "__getitem__", functools.partial(_triton_launcher, meter)))
     with contextlib.ExitStack() as stack:
+        aten = stack.enter_context(torch_private.scoped_library("aten", "IMPL"))
+        aten.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
+        aten.impl("dropout", _dropout, "AutogradMeta")
         for wrapper in wrappers:
             stack.enter_context(wrapped(*wrapper))
         yield
