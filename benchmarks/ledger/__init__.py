@@ -8,6 +8,7 @@
       --opcodes       and each kernel's commonest instructions
       --record        makes tests of the budgets that are met
       --sweep SEED    draws cases as `scanfuse bench --sweep` does; FAMILY is then one of its ops
+      --table [PAGE]  prints the figures in Markdown too, or ends that page with them
 
 Each family has a file here with a list `BUDGETS`. A `Case` makes a call on meta tensors, and a
 `Budget` takes one figure from its `Run` (see run.py), for instance:

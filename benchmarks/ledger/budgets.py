@@ -41,13 +41,18 @@ class Budget:
         return {"≤": held <= self.limit, "<": held < self.limit, "≥": held >= self.limit}[self.sign]
 
 
-def no_slower(*cases: Case) -> list[Budget]:
+def no_slower(*cases: Case, roughly: bool = False) -> list[Budget]:
     """No op or layer may be estimated slower than its eager reference, or wait on the host."""
+
+    def against_eager(run: Run) -> float:
+        return (run.rough_estimate if roughly else run.estimate) / run.plain.estimate
+
+    label = "rough " * roughly + "estimate ÷ eager's"
     return [
         budget
         for case in cases
         for budget in (
-            Budget(case, "estimate ÷ eager's", lambda r: r.estimate / r.plain.estimate, 1, CODE),
+            Budget(case, label, against_eager, 1, compiles=not roughly),
             Budget(case, "waits on the host", lambda run: run.waits, 0),
         )
     ]

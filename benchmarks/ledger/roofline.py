@@ -17,7 +17,7 @@ HOST = {False: 7e-6, True: 15e-6}  # for an eager launch: torch's, and one of ou
 def limits(event: Event) -> dict[str, float]:
     """The seconds that each part of the GPU needs for a launch."""
     found = {"launch": SHORTEST, "memory": event.bytes / BANDWIDTH}
-    if event.kind != "own":
+    if event.kind != "own" or event.note is None:
         return found | {"products": event.flops / FLOPS[event.operands]}
     kernels: list[Counts] = event.note
     flops = (pair for kernel in kernels for pair in kernel.matrix_flops.items())
@@ -33,5 +33,6 @@ def gpu_seconds(events: Sequence[Event]) -> float:
     return sum(max(limits(event).values()) for event in events)
 
 
-def host_seconds(events: Sequence[Event]) -> float:
-    return sum(HOST[event.kind == "own"] for event in events)
+def seconds(events: Sequence[Event]) -> float:
+    """The GPU's, or the host's if it cannot keep up."""
+    return max(gpu_seconds(events), sum(HOST[event.kind == "own"] for event in events))

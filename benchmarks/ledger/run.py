@@ -4,10 +4,9 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from benchmarks.machine_code import Counts, cuda_code, triton_code
 from scanfuse import backends
 from scanfuse.measure.dry_run import costs, counting
 from scanfuse.measure.dry_run.meter import Event, Meter, OwnLaunch
+from scanfuse.measure.dry_run.stand_ins import wrapped
 from scanfuse.measure.layers import tensors_in
 from scanfuse.reference import scan as reference
 
@@ -66,17 +66,11 @@ class _PeerScan(torch.autograd.Function):
         return None, *(x if x is None else torch.empty_like(x) for x in ctx.saved_tensors)
 
 
-@contextlib.contextmanager
-def _long_scans_as_kernels(meter: Meter) -> Iterator[None]:
-    def scan(u: Tensor, *rest: Any, **named: Any) -> Any:
-        if u.shape[2] <= LONGEST_LOOP:
-            return loop(u, *rest, **named)
-        tensors = tensors_in((u, rest, named))
-        return _PeerScan.apply(meter, *tensors), u.new_empty(*u.shape[:2], rest[1].shape[1])
-
-    loop = reference.selective_scan
-    with mock.patch.object(reference, "selective_scan", scan):
-        yield
+def _long_scan(meter: Meter, loop: Callable[..., Any], u: Tensor, *rest: Any, **named: Any) -> Any:
+    if u.shape[2] <= LONGEST_LOOP:
+        return loop(u, *rest, **named)
+    tensors = tensors_in((u, rest, named))
+    return _PeerScan.apply(meter, *tensors), u.new_empty(*u.shape[:2], rest[1].shape[1])
 
 
 @functools.cache
@@ -92,7 +86,7 @@ def record(
         contextlib.nullcontext() if backend == "default" else backends.use_backend(backend),
         triton_code.compiling_for("sm_90"),
         counting(on_launch) as meter,
-        _long_scans_as_kernels(meter),
+        wrapped(reference, "selective_scan", functools.partial(_long_scan, meter)),
         torch.set_grad_enabled(case.training),
     ):
         with torch.autocast("cuda", case.autocast, enabled=bool(case.autocast)):
@@ -187,8 +181,13 @@ class Run:
 
     @property
     def estimate(self) -> float:
-        """Seconds: the GPU's, or the host's if it cannot keep up."""
-        return max(roofline.gpu_seconds(self.compiled), roofline.host_seconds(self.compiled))
+        """In seconds."""
+        return roofline.seconds(self.compiled)
+
+    @property
+    def rough_estimate(self) -> float:
+        """Without our kernels' code: from their bytes and products alone."""
+        return roofline.seconds([event for event in self.events() if event.kind != "wait"])
 
     @property
     def ideal(self) -> float:

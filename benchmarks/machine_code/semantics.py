@@ -32,6 +32,7 @@ class Threads:
 
     def __init__(self, registers: dict[str, Value], banks: dict[int, bytes]) -> None:
         self.registers, self.banks = registers, banks
+        self.constants: dict[str, Value] = {}  # those at fixed places, once read
         self.active = np.ones(len(registers["SR_LANEID"]), bool)
         self.gaps: dict[Instruction, Value] = {}  # between the sides of each test for equality
 
@@ -39,19 +40,22 @@ class Threads:
         """A negated value is 2³² − x, as that gives a sum its carry."""
         if (fixed := _literal(operand)) is not None:
             return fixed
+        if (held := self.registers.get(operand)) is not None:
+            return held
         if operand[0] in "-~!":
             value = self.read(operand[1:])
             return np.where(
                 value < 0, value, {"-": WORD + 1, "~": WORD, "!": 1}[operand[0]] - value
             )
-        if found := CONSTANT.match(operand):
-            bank, index, offset = found.groups()
-            index = self.read(index or "RZ")
+        if operand not in self.constants and (found := CONSTANT.match(operand)):
+            bank, indexed_by, offset = found.groups()
+            index = self.read(indexed_by or "RZ")
             data = np.frombuffer(self.banks.get(int(bank, 16), b"") + bytes(4), np.uint8)
             at = (index + int(offset or "0", 16)) & WORD
             word = sum(data.take(at + i, mode="clip").astype(np.int64) << 8 * i for i in range(4))
-            return np.where((index < 0) | (at >= len(data) - 4), UNKNOWN, word)
-        return self.registers.get(operand, UNKNOWN)
+            word = np.where((index < 0) | (at >= len(data) - 4), UNKNOWN, word)
+            return word if indexed_by else self.constants.setdefault(operand, word[()])
+        return self.constants.get(operand, UNKNOWN)
 
     def execute(self, instruction: "Instruction", everyone: bool) -> None:
         results = instruction.results(self)
@@ -86,10 +90,12 @@ def _words(operand: str, count: int) -> list[str]:
 
 
 def signed(x: Value) -> Value:
-    return ((x + (1 << 31)) & WORD) - (1 << 31)
+    return x.astype(np.int32).astype(np.int64)
 
 
 def _select(p: Value, a: Value, b: Value) -> Value:
+    if p.min() >= 0:
+        return np.where(p, a, b) if p.ndim else a if p else b
     return np.where(p > 0, a, np.where((p == 0) | (a == b), b, UNKNOWN))
 
 

@@ -58,6 +58,19 @@ def test_profile(scanfuse, tmp_path):
     assert json.loads(scanfuse(*arguments)[1])["case"] == "mambasr, 20x10 to 60x30, forward"
 
 
+def test_a_dry_run(scanfuse):
+    def counts(*options):
+        command = "profile", "mambasr", "--weights=mambasr-tiny", "--size=64x48", "--dry-run"
+        return json.loads(scanfuse(*command, "--json", *options)[1])
+
+    one, two, mixed = counts(), counts("--batch=2"), counts("--dtype=bfloat16", "--autocast")
+    assert two["multiply_adds"] == pytest.approx(2 * one["multiply_adds"], rel=0.05)
+    assert "bfloat16" in mixed["product_flops"] and "bfloat16" not in one["product_flops"]
+    assert mixed["case"] == "mambasr, 16x12 to 64x48, bfloat16 autocast, forward"
+    out = scanfuse("profile", "c2ssm", "--size=15360x8640", "--dry-run")[1]
+    assert "GB moved" in out and "counted, not run" in out and "GiB above" in out
+
+
 def test_upscale_names_a_broken_file_and_fails(scanfuse, tmp_path):
     save(tmp_path / "in" / "a.png", scene())
     (tmp_path / "in" / "[red]\x1b[2J.png").touch()
@@ -104,6 +117,9 @@ def test_what_launchers_and_schedulers_leave(scanfuse, tmp_path, monkeypatch, op
         ("profile c2ssm --size 4k", "a size is WIDTHxHEIGHT"),
         ("profile c2ssm --size 900000x900000", "needs about"),
         ("profile c2ssm --set colour=3", "c2ssm has no setting colour"),
+        ("profile c2ssm --dry-run --device cpu", "a dry run takes no device"),
+        ("profile c2ssm --dry-run --plot a.png", "no times to plot"),
+        ("profile c2ssm --autocast", "dtype must be one of ('bfloat16', 'float16')"),
         ("profile c2ssm --device tpu", "the device tpu cannot be used"),
         ("bench scna", "op must be one of scan,"),
         ("bench --plot chart.doc", "a plot's name must end in"),

@@ -62,7 +62,11 @@ def test_two_products_and_a_relu():
 def test_elementwise_ops(mode, function, launches, moved, peak):
     with mode():
         found = counted(function, meta(512, 512))
-    assert (found.launches, found.bytes_moved, found.peak_bytes) == (launches, moved * MIB, peak * MIB)
+    assert (found.launches, found.bytes_moved, found.peak_bytes) == (
+        launches,
+        moved * MIB,
+        peak * MIB,
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,7 +85,7 @@ def test_a_wait_on_the_host(waits):
 
 
 def test_a_shape_that_depends_on_data_is_refused():
-    with pytest.raises(NotImplementedError, match="a dry run has no data, which aten.nonzero"):
+    with pytest.raises(NotImplementedError, match=r"a dry run has no data, which aten\.nonzero"):
         counted(torch.nonzero, meta(4))
 
 
