@@ -1,9 +1,14 @@
 """The Triton back end's launchers, which scanfuse.backends.triton declares."""
 
-from .cluster import cluster_gather_parts, cluster_match, cluster_spread
+from .cluster.anchors import cluster_anchors, cluster_anchors_backward
+from .cluster.assignment import cluster_assign, cluster_assign_backward
+from .cluster.diffusion import cluster_diffuse, cluster_diffuse_backward
+from .cluster.points import cluster_centroids, cluster_centroids_backward
+from .cluster.steps import centroid_steps, centroid_steps_backward
 from .conv.depthwise import depthwise_backward, depthwise_forward
 from .conv.pointwise import pointwise, pointwise_backward
 from .fourier import hermitian_step, spectral_product, spectral_weight_parts
+from .modulator import modulator_gates, modulator_gates_backward
 from .norm import channel_norm, channel_norm_backward, norm_gate
 from .scan.backward import scan_checkpoint, scan_reverse
 from .scan.forward import scan_sweep

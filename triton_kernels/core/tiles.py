@@ -24,6 +24,11 @@ def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor, *(0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def bare(*tensors: Tensor | None) -> list[tuple[Tensor] | None]:
+    """For contiguous tensors, whose offsets a kernel works out itself."""
+    return [None if tensor is None else (tensor,) for tensor in tensors]
+
+
 def fixed(tensor: Tensor | None) -> tuple[Any, ...] | None:
     """For a weight, whose strides may be compiled in."""
     return tensor if tensor is None else (tensor, *map(tl.constexpr, strided(tensor)[1:]))  # type: ignore[index]

@@ -8,17 +8,18 @@ import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from scanfuse.backends.signatures import KERNEL_NAMES, Kernels, OperandRule
+from scanfuse.backends.composed.cluster import ComposedClusters
+from scanfuse.backends.composed.steps import ComposedSteps
+from scanfuse.backends.signatures import KERNEL_NAMES, OperandRule
 from scanfuse.dispatch import torch_private
 
 
-class CpuKernels(Kernels):
+class CpuKernels(ComposedClusters, ComposedSteps):
     def __init__(self, instruction_set: str) -> None:
         self.native = importlib.import_module(f"scanfuse._cpu_{instruction_set}")
         self.native.use_torch_threads(*torch_private.thread_pool())
-        vars(self).update(
-            {name: f for name, f in vars(self.native).items() if name in KERNEL_NAMES}
-        )
+        declared = {*KERNEL_NAMES, *vars(ComposedClusters)} - {"__doc__"}
+        vars(self).update({name: f for name, f in vars(self.native).items() if name in declared})
 
     def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool) -> int:
         align, chunk = self.native.SCAN_ROW_ALIGN, self.native.SCAN_CHUNK

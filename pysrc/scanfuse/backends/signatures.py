@@ -42,6 +42,65 @@ class Walk(NamedTuple):
     width: int = 0  # without `order`: the map's width for the built-in four, or 0 for a sequence
 
 
+class Clustering(NamedTuple):
+    """The arguments of `cluster_aggregate`."""
+
+    x: Tensor
+    alpha: Tensor  # one, or one per region
+    beta: Tensor
+    key: Tensor | None  # (heads·d, C)
+    key_bias: Tensor | None
+    value: Tensor | None
+    value_bias: Tensor | None
+    anchors: Tensor | None  # (K, 2)
+    heads: int
+    fold: int
+    rows: int  # of the grid of anchors
+    columns: int
+    soft: bool
+    scale_alpha: bool
+
+
+class Clusters(NamedTuple):
+    """What aggregating fills: contiguous, and float32 but for the indices.
+
+    Keys and values are linear in x, so they are applied to the few anchors and centroids, and it is
+    x itself that is pooled and gathered. A point is C values and a last one that counts its pixels,
+    so a bias is one more column of its weight.
+    """
+
+    gates: Tensor  # (batch, heads·K, H, W); or in hard mode (batch, heads, H, W), the chosen one's
+    shares: Tensor  # the softmax, in soft mode
+    indices: Tensor  # int32, in hard mode
+    cosines: Tensor  # like the gates
+    norms: Tensor  # (batch, heads, H, W): the length of each pixel's key
+    means: Tensor  # (batch, fold², K, C + 1): the anchors' points
+    keys: Tensor  # (heads, batch·fold²·K, d): the anchors'
+    probes: Tensor  # (batch, fold², heads·K, C + 1): times a point, its key along the anchor's
+    mean_cosines: Tensor  # (batch, fold², heads·K), in soft mode
+    sums: Tensor  # like the probes: the anchor's point + Σ gate · point
+
+
+class ClusterGradients(NamedTuple):
+    """Contiguous, and float32 but for the first two."""
+
+    alpha: Tensor
+    beta: Tensor
+    key: Tensor | None  # (heads, d, C + 1), with the bias's
+    value: Tensor | None
+    sums: Tensor
+    dots: Tensor  # like the gates: of `probe · point`
+    factors: Tensor  # like the norms: through its length, a pixel's key gets itself times this
+    probes: Tensor
+
+
+class StepWeights(NamedTuple):
+    projection: Tensor  # (R + 2·N, d)
+    taps: Tensor  # (R + 2·N, 7)
+    taps_bias: Tensor
+    log_rates: Tensor  # (d, N)
+
+
 class Term(NamedTuple):
     """A 1×1 convolution of a map, after at most one gate; or the gradients of its parts."""
 
@@ -152,64 +211,65 @@ class Kernels:
     ) -> None:
         """Fills a gradient for each input that is given; those of B and C may be None."""
 
-    # Clusters. Matrices are (batch, fold², heads·K, C). Scores are float32, (batch, heads·K, H, W);
-    # or, with int32 indices of the same shape, (batch, heads, H, W).
+    # Clusters: aggregating in three stages, and then their gradients from the last to the first.
 
-    def cluster_match(
-        self,
-        scores: Tensor,
-        indices: Tensor | None,
-        norms: Tensor | None,
-        x: Tensor,
-        probes: Tensor,
-        probe_bias: Tensor | None,
-        key_weight: Tensor | None,
-        key_bias: Tensor | None,
-        signs: Tensor | None,
-        fold: int,
-        /,
+    def cluster_anchors(self, kept: Clusters, given: Clustering, /) -> None:
+        """Fills the means, keys and probes. Anchors with the same pixels get the same bits."""
+
+    def cluster_assign(self, kept: Clusters, given: Clustering, /) -> None:
+        """Fills the rest."""
+
+    def cluster_centroids(self, centroids: Tensor, given: Clustering, kept: Clusters, /) -> None:
+        """Fills (batch, heads, fold², K, d)."""
+
+    def cluster_centroids_backward(
+        self, grads: ClusterGradients, given: Clustering, kept: Clusters, dcentroids: Tensor, /
     ) -> None:
-        """Scores `probe · x + bias`. With `norms`, fills that with the length of each head's key,
-        and divides by it. With `signs` (fold²,), fills `indices` with the first largest
-        `sign · score`; without, reads them."""
+        """Fills the gradients of the value and the sums."""
 
-    def cluster_gather(
-        self,
-        sums: Tensor,
-        totals: Tensor,
-        x: Tensor,
-        scores: Tensor,
-        indices: Tensor | None,
-        fold: int,
-        /,
+    def cluster_assign_backward(
+        self, grads: ClusterGradients, given: Clustering, kept: Clusters, dscores: Tensor | None, /
     ) -> None:
-        """Per region and centroid, `Σ score · x` and `Σ score`, in float32."""
+        """Fills all the others but the key's. `dscores` is the shares', or else the gates'."""
 
-    def cluster_spread(
+    def cluster_anchors_backward(
+        self, dx: Tensor, grads: ClusterGradients, given: Clustering, kept: Clusters, /
+    ) -> None:
+        """Fills the key's gradient, and the contiguous dx with every stage's share."""
+
+    def cluster_diffuse(
+        self, out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int, /
+    ) -> None:
+        """The weights are (batch, fold², heads, K, C), and the scores are like the gates."""
+
+    def cluster_diffuse_backward(
         self,
-        out: Tensor,
+        dweights: Tensor,
+        dscores: Tensor,
         weights: Tensor,
         scores: Tensor,
         indices: Tensor | None,
+        dy: Tensor,
         fold: int,
-        add: bool,
         /,
     ) -> None:
-        """Sets each pixel to `Σ score · weight` over heads and centroids, or adds that to it."""
+        """Both gradients are contiguous float32."""
 
-    def cluster_keys_backward(
+    def centroid_steps(self, steps: Tensor, A: Tensor, u: Tensor, weights: StepWeights, /) -> None:
+        """Projects u, (sequences, K, d), and convolves that along K; and `A = −exp(log_rates)`.
+        Both are contiguous float32."""
+
+    def centroid_steps_backward(
         self,
-        dx: Tensor,
-        dweight: Tensor,
-        dbias: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        factors: Tensor,
+        du: Tensor,
+        grads: StepWeights,
+        u: Tensor,
+        weights: StepWeights,
+        dsteps: Tensor,
+        extra: Tensor,
         /,
     ) -> None:
-        """For keys whose gradient is each head's key times its factor, (batch, H, W, heads). It
-        adds to dx, which is contiguous float32."""
+        """Without the rates. `extra` is added to du; it and `dsteps` are contiguous float32."""
 
     # The rest are the kernels of the ops of the same names.
 

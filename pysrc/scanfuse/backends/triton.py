@@ -1,5 +1,6 @@
 """The Triton back end."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -13,6 +14,11 @@ else:
     from scanfuse import _triton as launchers
 
 
+def _with_rule(launcher: Callable[..., None]) -> Callable[..., None]:
+    """For a launcher that takes the precision policy as its last argument."""
+    return lambda kernels, *arguments: launcher(*arguments, kernels.operands)
+
+
 class TritonKernels(GpuKernels):
     SCAN_STEPS = launchers.SCAN_STEPS
     scan_tiling = staticmethod(launchers.scan_tiling)
@@ -21,9 +27,19 @@ class TritonKernels(GpuKernels):
     scan_checkpoint = staticmethod(launchers.scan_checkpoint)
     scan_reverse = staticmethod(launchers.scan_reverse)
 
-    cluster_match = staticmethod(launchers.cluster_match)
-    cluster_gather_parts = staticmethod(launchers.cluster_gather_parts)
-    cluster_spread = staticmethod(launchers.cluster_spread)
+    cluster_anchors = staticmethod(launchers.cluster_anchors)
+    cluster_centroids = staticmethod(launchers.cluster_centroids)
+    cluster_centroids_backward = staticmethod(launchers.cluster_centroids_backward)
+    cluster_assign = _with_rule(launchers.cluster_assign)
+    cluster_assign_backward = _with_rule(launchers.cluster_assign_backward)
+    cluster_anchors_backward = _with_rule(launchers.cluster_anchors_backward)
+    cluster_diffuse = _with_rule(launchers.cluster_diffuse)
+    cluster_diffuse_backward = _with_rule(launchers.cluster_diffuse_backward)
+    centroid_steps = staticmethod(launchers.centroid_steps)
+    centroid_steps_backward = staticmethod(launchers.centroid_steps_backward)
+
+    modulator_gates = staticmethod(launchers.modulator_gates)
+    modulator_gates_backward = staticmethod(launchers.modulator_gates_backward)
 
     spectral_product = staticmethod(launchers.spectral_product)
     spectral_weight_parts = staticmethod(launchers.spectral_weight_parts)

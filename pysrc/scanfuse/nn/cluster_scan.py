@@ -1,20 +1,16 @@
 """C²SSM's cluster-centric scanning module."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scanfuse.dispatch.checks import check_choice, check_map, check_pair, check_positive
-from scanfuse.dispatch.precision import in_full_precision, like
+from scanfuse.dispatch.precision import like
 from scanfuse.dispatch.recycling import recycling
 from scanfuse.nn.scan_layer import SHELL, FusedShell, ScanLayer, rates
 from scanfuse.nn.shortcut import Affine, Shortcut
-from scanfuse.ops.cluster import regions
 from scanfuse.ops.cluster.functions import (
     ASSIGNMENTS,
     Assignment,
@@ -22,18 +18,10 @@ from scanfuse.ops.cluster.functions import (
     cluster_diffuse,
     diffuse_and_project,
 )
+from scanfuse.ops.cluster.scan import Weights, centroid_scan
 from scanfuse.ops.scan.scan_1d import selective_scan
 
 ANCHORS = ("pooled", "sampled")
-
-
-def _convolve(taps: Tensor, bias: Tensor, x: Tensor) -> Tensor:
-    """Depthwise, along the centroids. A convolution is one launch on a GPU, but a CPU is slow to
-    set one up, and it would tie a compiled graph to some batch sizes."""
-    taps, bias = like(x, taps, bias)
-    if x.is_cpu or torch.compiler.is_compiling():
-        return (F.pad(x, (3, 3)).unfold(2, 7, 1) * taps).sum(3) + bias[:, None]
-    return F.conv1d(x, taps, bias, padding=3, groups=x.shape[1])
 
 
 def _diffuse_each_head(weights: Tensor, assignment: Assignment) -> Tensor:
@@ -90,15 +78,12 @@ class ClusterScan(ScanLayer):
         self._shortcut = Shortcut(self, *SHELL, "f", "v", "x_conv", "proj")
 
     def _aggregate(self, u: Tensor, key: Affine, value: Affine) -> tuple[Tensor, Assignment]:
-        alpha: Tensor = self.sim_alpha
         positions = self.anchor_positions
-        if self.assignment == "soft":  # so that what is learnt on crops holds at any size
-            alpha = alpha * regions.sizes(u.device, u.shape[2:], self.fold)
         if positions is not None and self.training:
             positions = torch.rand_like(positions)
         return cluster_aggregate(
             u,
-            alpha,
+            self.sim_alpha,
             self.sim_beta,
             key=key,
             value=value,
@@ -107,13 +92,14 @@ class ClusterScan(ScanLayer):
             centroids=self.centroids,
             assignment=self.assignment,
             anchors=positions,
+            scale_alpha=self.assignment == "soft",  # so what is learnt on crops holds at any size
         )
 
-    def _weigh(self, centroids: Tensor, x_conv: Callable[[Tensor], Tensor]) -> Tensor:
+    def _weigh(self, centroids: Tensor) -> Tensor:
         """Scans along each region's centroids, (batch, heads, regions, K, d)."""
         u = centroids.flatten(0, 2).mT
         x_proj, dt_proj = like(u, self.x_proj_weight, self.dt_projs_weight)
-        projected = x_conv(x_proj.expand(u.shape[0], -1, -1).bmm(u))
+        projected = self.x_conv(x_proj.expand(u.shape[0], -1, -1).bmm(u))
         r, B, C = projected.split([self.dt_rank, self.d_state, self.d_state], dim=1)
         delta, bias = dt_proj.expand(u.shape[0], -1, -1).bmm(r), self.dt_projs_bias[0]
         y = selective_scan(u, delta, rates(self.A_logs), B, C, self.Ds, None, bias, True)
@@ -127,7 +113,7 @@ class ClusterScan(ScanLayer):
         pick = torch.eye(both.shape[1], dtype=both.dtype, device=both.device)
         key, value = pick.tensor_split([keys.shape[1]])
         centroids, assignment = self._aggregate(both, (key, None), (value, None))
-        diffused = _diffuse_each_head(self._weigh(centroids, self.x_conv), assignment)
+        diffused = _diffuse_each_head(self._weigh(centroids), assignment)
         y = self._close(self.proj(diffused), z).movedim(-1, 1)
         # A copy, as a hook may hold the result too, and FSDP loses its own hook on a view.
         return y.clone() if residual is None else residual + y, assignment
@@ -138,8 +124,10 @@ class ClusterScan(ScanLayer):
         shell, (f, v, taps, (proj, shift)) = FusedShell(weights, self.out_norm.eps), weights[4:]
         with recycling():
             centroids, assignment = self._aggregate(shell.open(x), f, v)
-            weighed = in_full_precision(self._weigh, centroids, functools.partial(_convolve, *taps))
-            y = diffuse_and_project(weighed, assignment, proj)
+            steps = self.dt_projs_weight, self.dt_projs_bias, self.A_logs, self.Ds
+            scan = Weights(self.x_proj_weight, *taps, *steps)
+            weighed = centroid_scan(centroids.flatten(0, 2), scan).view(centroids.shape)
+            y = diffuse_and_project(weighed, assignment, proj, centroids.dtype)
             return shell.close(y, x, shift, residual), assignment
 
     def forward(

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse.reference.conv import conv1x1
+from scanfuse.reference.scan import selective_scan
 
 NORM_FLOOR = 1e-12
 MEAN_COSINE_FLOOR = 1e-3
@@ -103,3 +104,20 @@ def cluster_diffuse(weights: Tensor, scores: Tensor, indices: Tensor | None, fol
         for region, (rows, columns) in enumerate(_regions(scores.shape[3], scores.shape[4], fold))
     ]
     return _join(pieces, fold)
+
+
+def centroid_scan(
+    u: Tensor,
+    x_proj: Tensor,
+    taps: Tensor,
+    taps_bias: Tensor,
+    dt_proj: Tensor,
+    dt_bias: Tensor,
+    A_logs: Tensor,
+    D: Tensor,
+) -> Tensor:
+    """u is (sequences, K, d)."""
+    steps = F.conv1d(F.linear(u, x_proj[0]).mT, taps, taps_bias, padding=3, groups=taps.shape[0])
+    r, B, C = steps.split([dt_proj.shape[2], A_logs.shape[1], A_logs.shape[1]], 1)
+    delta = F.linear(r.mT, dt_proj[0], dt_bias[0]).mT
+    return selective_scan(u.mT, delta, -A_logs.exp(), B, C, D, delta_softplus=True)[0].mT

@@ -1,9 +1,11 @@
-"""The cluster kernels on a GPU."""
+"""The products that the CUDA back end composes its cluster kernels from."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scanfuse.backends.composed.cluster import ComposedClusters
+from scanfuse.backends.composed.steps import ComposedSteps
 from scanfuse.backends.gpu.products import GpuProducts, add_up, as_rows, cdiv
 
 PIXELS_PER_PART = 1024
@@ -16,7 +18,7 @@ def _shares(spans: Tensor, size: int) -> Tensor:
     return ((position >= start) & (position < end)).float() / (end - start).clamp(min=1)
 
 
-class GpuCluster(GpuProducts):
+class GpuCluster(GpuProducts, ComposedClusters, ComposedSteps):
     def cluster_gather_parts(
         self, parts: Tensor, x: Tensor, scores: Tensor, indices: Tensor | None, fold: int, /
     ) -> None:

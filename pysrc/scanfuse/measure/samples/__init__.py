@@ -2,7 +2,7 @@
 
 import functools
 
-from scanfuse.measure.samples.cluster import clusters
+from scanfuse.measure.samples.cluster import centroid_scan, clusters
 from scanfuse.measure.samples.conv import conv3x3, depthwise_silu, gated_ffn, pointwise
 from scanfuse.measure.samples.fourier import fft_conv_block, fourier_unit
 from scanfuse.measure.samples.head import streamed_head

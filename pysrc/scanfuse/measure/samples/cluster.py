@@ -1,4 +1,4 @@
-"""Cluster aggregation with score diffusion."""
+"""Cluster aggregation with score diffusion, and the scan over centroids."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ from scanfuse.measure.samples.record import (
     record,
 )
 from scanfuse.ops.cluster import functions as cluster
+from scanfuse.ops.cluster import scan
 
 
 @record(
@@ -47,4 +48,27 @@ def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **sett
         )
         return centroids, cluster.cluster_diffuse(centroids, assignment)
 
-    return Call("cluster_match", run, tensors)
+    return Call("cluster_assign", run, tensors)
+
+
+@record(checked={"centroid scan": {}}, states=range(1, 10), rank=range(1, 6))
+def centroid_scan(shape: Shape = SMALL, states: int = 8, rank: int = 2) -> Call:
+    """Each row of the map is a sequence."""
+    depth, width = shape[1], rank + 2 * states
+    tensors = {
+        "x": random_map(shape),
+        "x_proj": random_weight(1, width, depth, inputs=depth),
+        "taps": random_weight(width, 1, 7),
+        "taps_bias": torch.randn(width),
+        "dt_proj": random_weight(1, depth, rank, inputs=rank),
+        "dt_bias": torch.randn(1, depth) - 2,
+        "A_logs": torch.randn(depth, states),
+        "D": torch.randn(depth),
+    }
+
+    def run(x: Tensor, **weights: Tensor) -> Tensor:
+        rows = x.permute(0, 2, 3, 1)
+        y = scan.centroid_scan(rows.flatten(0, 1), scan.Weights(**weights))
+        return y.view(rows.shape).to(x.dtype)
+
+    return Call("centroid_steps", run, tensors)

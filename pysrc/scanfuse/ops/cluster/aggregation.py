@@ -1,4 +1,4 @@
-"""The registered op under `cluster_aggregate`, and its gradient. `algebra` does the work."""
+"""The registered op under `cluster_aggregate`, and its gradient."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,18 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from scanfuse.backends.signatures import Kernels
+from scanfuse.backends.signatures import ClusterGradients, Clustering, Clusters, Kernels
 from scanfuse.dispatch.checks import ALL_DTYPES, check, check_map, check_matrix, check_positive
-from scanfuse.dispatch.layout import new_map, pixel_count, pixels
+from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.dispatch.registry import Gradients, Route, register
-from scanfuse.ops.cluster.algebra import Clustering, Inputs, Kept, split_last
 
 type Kind = tuple[tuple[int, ...], torch.dtype]
 
 
 class Result(NamedTuple):
     centroids: Tensor
-    kept: Kept
+    kept: Clusters
 
 
 def _check_projection(
@@ -32,7 +31,7 @@ def _check_projection(
     return channels // heads
 
 
-def check_inputs(given: Inputs) -> tuple[int, int]:
+def check_inputs(given: Clustering) -> tuple[int, int]:
     """Returns the depths of a head's key and value."""
     x, heads = given.x, given.heads
     check_map("x", x)
@@ -48,27 +47,31 @@ def check_inputs(given: Inputs) -> tuple[int, int]:
     return keys, _check_projection("value", given.value, given.value_bias, x, heads)
 
 
-def _kept_types(given: Inputs) -> list[Kind]:
+def _kept_types(given: Clustering, depth: int) -> list[Kind]:
     (batch, channels, *sides), heads, count = given.x.shape, given.heads, given.rows * given.columns
-    scores, soft = heads * count if given.soft else heads, given.soft
+    scores, soft, regions = heads * count if given.soft else heads, given.soft, given.fold**2
 
     def planes(number: int, dtype: torch.dtype = torch.float32) -> Kind:
         return (batch, number, *sides), dtype
 
     chosen = planes(scores if soft else 0), planes(0 if soft else heads, torch.int32)
-    points = [((batch, given.fold**2, n * count, channels + 1), torch.float32) for n in (1, heads)]
-    return [planes(scores), *chosen, planes(scores), planes(heads), *points]
+    means, rows = ((batch, regions, n * count, channels + 1) for n in (1, heads))
+    keys, mean_cosines = (heads, batch * regions * count, depth), (batch, regions, scores * soft)
+    small = [(shape, torch.float32) for shape in (means, keys, rows, mean_cosines, rows)]
+    return [planes(scores), *chosen, planes(scores), planes(heads), *small]
 
 
-def _centroids_shape(given: Inputs, depth: int) -> tuple[int, ...]:
+def _kernel_view(given: Clustering) -> Clustering:
+    return given._replace(x=pixels(given.x), key=matrix(given.key), value=matrix(given.value))
+
+
+def _centroids_shape(given: Clustering, depth: int) -> tuple[int, ...]:
     return given.x.shape[0], given.heads, given.fold**2, given.rows * given.columns, depth
 
 
-def _multiply_adds(given: Inputs) -> int:
-    rows, keys = (
-        given.heads * given.rows * given.columns,
-        0 if given.key is None else len(given.key),
-    )
+def _multiply_adds(given: Clustering) -> int:
+    rows = given.heads * given.rows * given.columns
+    keys = 0 if given.key is None else len(given.key)
     return (
         pixel_count(given.x)
         * given.x.shape[1]
@@ -76,45 +79,56 @@ def _multiply_adds(given: Inputs) -> int:
     )
 
 
-@register(Kernels.cluster_match, _multiply_adds)
-def cluster_aggregate(kernels: Kernels, given: Inputs) -> Iterator[Result]:
-    centroids = given.x.new_empty(_centroids_shape(given, check_inputs(given)[1]))
-    kept = Kept._make(
-        [given.x.new_empty(shape, dtype=dtype) for shape, dtype in _kept_types(given)]
-    )
+@register(Kernels.cluster_assign, _multiply_adds)
+def cluster_aggregate(kernels: Kernels, given: Clustering) -> Iterator[Result]:
+    x, (keys, values) = given.x, check_inputs(given)
+    centroids = x.new_empty(_centroids_shape(given, values))
+    kept = Clusters._make([x.new_empty(s, dtype=dtype) for s, dtype in _kept_types(given, keys)])
     yield Result(centroids, kept)
-    Clustering(given, kept, kernels).forward(centroids)
+    given = _kernel_view(given)
+    kernels.cluster_anchors(kept, given)
+    kernels.cluster_assign(kept, given)
+    kernels.cluster_centroids(centroids, given, kept)
 
 
-@cluster_aggregate.backward(Kernels.cluster_keys_backward)
+@cluster_aggregate.backward(Kernels.cluster_assign_backward)
 def _cluster_aggregate_backward(
-    kernels: Kernels, given: Inputs, kept: Kept, dcentroids: Tensor, dscores: Tensor | None
+    kernels: Kernels, given: Clustering, kept: Clusters, dcentroids: Tensor, dscores: Tensor | None
 ) -> Iterator[Gradients]:
-    x, depths = given.x, check_inputs(given)
-    for name, tensor, (shape, dtype) in zip(kept._fields, kept, _kept_types(given), strict=True):
+    x, (keys, values) = given.x, check_inputs(given)
+    kinds = _kept_types(given, keys)
+    for name, tensor, (shape, dtype) in zip(kept._fields, kept, kinds, strict=True):
         check(name, tensor, shape, like=x, dtypes=(dtype,))
-    check("dcentroids", dcentroids, _centroids_shape(given, depths[1]), like=x)
+    check("dcentroids", dcentroids, _centroids_shape(given, values), like=x)
     check("dscores", dscores, kept.gates.shape, like=x, dtypes=(torch.float32,), optional=True)
-    parameters = given.alpha, given.beta, given.key, given.key_bias, given.value, given.value_bias
-    dx, grads = (
-        new_map(x, x.shape[1]),
-        [t if t is None else t.new_empty(t.shape) for t in parameters],
-    )
-    yield dx, *grads
-    total = dx if dx.dtype == torch.float32 else new_map(x, x.shape[1], torch.float32)
-    clustering = Clustering(given, Kept._make([t.contiguous() for t in kept]), kernels)
-    dalpha, dbeta, dkey, dvalue = clustering.backward(pixels(total), dcentroids, dscores)
-    for grad, found in zip(
-        grads, (dalpha, dbeta, *split_last(dkey), *split_last(dvalue)), strict=True
-    ):
-        if grad is not None:
-            grad.view(found.shape).copy_(found)
-    dx.copy_(total)
+    projections = given.key, given.key_bias, given.value, given.value_bias
+    dx, dscoring = new_map(x, x.shape[1]), [t.new_empty(t.shape) for t in (given.alpha, given.beta)]
+    dprojections = [t if t is None else t.new_empty(t.shape) for t in projections]
+    yield dx, *dscoring, *dprojections
+    given, kept = _kernel_view(given), Clusters._make([t.contiguous() for t in kept])
+    joined = [
+        None if weight is None else kept.sums.new_empty(given.heads, depth, x.shape[1] + 1)
+        for weight, depth in ((given.key, keys), (given.value, values))
+    ]
+    inner = [t.new_empty(t.shape) for t in (kept.sums, kept.gates, kept.norms, kept.probes)]
+    grads = ClusterGradients._make([*dscoring, *joined, *inner])
+    kernels.cluster_centroids_backward(grads, given, kept, dcentroids)
+    kernels.cluster_assign_backward(grads, given, kept, dscores)
+    kernels.cluster_anchors_backward(pixels(dx), grads, given, kept)
+    _part(grads.key, *dprojections[:2])
+    _part(grads.value, *dprojections[2:])
+
+
+def _part(joined: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> None:
+    if joined is not None:
+        for target, found in zip((weight, bias), joined.tensor_split([-1], 2), strict=True):
+            if target is not None:
+                target.view(found.shape).copy_(found)
 
 
 @cluster_aggregate.gradient()
 def _gradient(
-    route: Route, given: Inputs, kept: Kept, dcentroids: Tensor | None, dkept: Kept
+    route: Route, given: Clustering, kept: Clusters, dcentroids: Tensor | None, dkept: Clusters
 ) -> Gradients:
     if dcentroids is None:
         dcentroids = given.x.new_zeros(_centroids_shape(given, check_inputs(given)[1]))

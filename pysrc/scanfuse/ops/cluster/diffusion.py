@@ -36,20 +36,18 @@ def _check(weights: Tensor, scores: Tensor, indices: Tensor | None) -> int:
     return fold
 
 
-def _matrices(weights: Tensor) -> Tensor:
-    return weights.transpose(1, 2).flatten(2, 3)
-
-
-@register(Kernels.cluster_spread, lambda weights, scores: scores.numel() * weights.shape[4])
+@register(Kernels.cluster_diffuse, lambda weights, scores: scores.numel() * weights.shape[4])
 def cluster_diffuse(
-    kernels: Kernels, weights: Tensor, scores: Tensor, indices: Tensor | None
+    kernels: Kernels, weights: Tensor, scores: Tensor, indices: Tensor | None, dtype: torch.dtype
 ) -> Iterator[Tensor]:
     fold = _check(weights, scores, indices)
-    yield (y := new_map(scores, weights.shape[4], weights.dtype))
-    kernels.cluster_spread(pixels(y), _matrices(weights), scores, indices, fold, False)
+    y = new_map(scores, weights.shape[4], dtype)
+    check("dtype", y, y.shape, like=weights)
+    yield y
+    kernels.cluster_diffuse(pixels(y), weights.transpose(1, 2), scores, indices, fold)
 
 
-@cluster_diffuse.backward(Kernels.cluster_gather)
+@cluster_diffuse.backward(Kernels.cluster_diffuse_backward)
 def _cluster_diffuse_backward(
     kernels: Kernels, weights: Tensor, scores: Tensor, indices: Tensor | None, dy: Tensor
 ) -> Iterator[Gradients]:
@@ -59,10 +57,8 @@ def _cluster_diffuse_backward(
     sums = scores.new_empty(batch, count, heads, centroids, channels)
     dscores = scores.new_empty(scores.shape)
     yield sums.transpose(1, 2), dscores
-    dy, totals = pixels(dy), scores.new_empty(batch, count, heads * centroids)
-    kernels.cluster_gather(sums.flatten(2, 3), totals, dy, scores, indices, fold)
-    no_key = None, None, None
-    kernels.cluster_match(dscores, indices, None, dy, _matrices(weights), None, *no_key, fold)
+    inputs = weights.transpose(1, 2), scores, indices, pixels(dy), fold
+    kernels.cluster_diffuse_backward(sums, dscores, *inputs)
 
 
 @cluster_diffuse.gradient()

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from scanfuse import backends
+from scanfuse.backends.composed import regions
+from scanfuse.backends.signatures import Clustering
 from scanfuse.dispatch.checks import (
     ALL_DTYPES,
     are_tensors,
@@ -15,9 +17,8 @@ from scanfuse.dispatch.checks import (
     check_pair,
     check_positive,
 )
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import in_full_precision, is_autocast
 from scanfuse.ops.cluster import aggregation, diffusion
-from scanfuse.ops.cluster.algebra import Inputs
 from scanfuse.reference import cluster as reference
 from scanfuse.reference.conv import conv1x1
 
@@ -53,6 +54,7 @@ def cluster_aggregate(
     centroids: tuple[int, int] = (2, 2),
     assignment: str = "hard",
     anchors: Tensor | None = None,
+    scale_alpha: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Assignment]:
     """Sums up each of a map's fold × fold regions in K centroids per head.
@@ -71,6 +73,8 @@ def cluster_aggregate(
         assignment: "hard" or "soft".
         anchors: (K, 2) positions, as (row, column) fractions of a region. An anchor is then the
             mean of the 3×3 pixels there. If None, anchors are the region's adaptive average pool.
+        scale_alpha: multiply alpha by each region's pixel count. Soft scores then keep their
+            contrast at any size.
         backend: "reference", "cpu", "triton" or "cuda"; the best for the device if None.
 
     Returns:
@@ -83,14 +87,16 @@ def cluster_aggregate(
     check_choice("assignment", assignment, ASSIGNMENTS)
     projections, soft = (*as_affine("key", key), *as_affine("value", value)), assignment == "soft"
     tensors = x, _as_tensor(alpha, x), _as_tensor(beta, x), *projections, anchors
-    given = Inputs(*tensors, heads, fold, *centroids, soft)
+    given = Clustering(*tensors, heads, fold, *centroids, soft, bool(scale_alpha))
     if not are_tensors(*tensors):
         aggregation.check_inputs(given)
     route = aggregation.cluster_aggregate.choose(x, backend)
     if route.is_reference:
         aggregation.check_inputs(given)
-        settings = heads, fold, centroids, soft
-        result, *chosen = in_full_precision(reference.cluster_aggregate, *tensors, *settings)
+        if scale_alpha:
+            given = given._replace(alpha=given.alpha * regions.sizes(x.device, x.shape[2:], fold))
+        arguments = *given[: len(tensors)], heads, fold, centroids, soft
+        result, *chosen = in_full_precision(reference.cluster_aggregate, *arguments)
         return result.to(x.dtype), Assignment(*chosen)
     result, kept = aggregation.cluster_aggregate(route, given)
     if soft:
@@ -113,6 +119,12 @@ def cluster_diffuse(
         (batch, C, H, W), in the weights' dtype.
     """
     fold = diffusion.check_weights(weights)
+    return _diffuse(weights, assignment, fold, weights.dtype, backend)
+
+
+def _diffuse(
+    weights: Tensor, assignment: Assignment, fold: int, dtype: torch.dtype, backend: str | None
+) -> Tensor:
     if not isinstance(assignment, tuple) or len(assignment) != 2:
         raise TypeError(f"assignment must be an Assignment, got {type(assignment).__name__}")
     (batch, heads, _, centroids, _), (scores, indices) = weights.shape, assignment
@@ -125,11 +137,11 @@ def cluster_diffuse(
     route = diffusion.cluster_diffuse.choose(weights, backend)
     if route.is_reference:
         result = in_full_precision(reference.cluster_diffuse, weights, scores, indices, fold)
-        return result.to(weights.dtype)
+        return result.to(dtype)
     if indices is not None and indices.dtype == torch.int64:
         indices = indices.clamp(-1, centroids).int()
     planes = scores.flatten(1, 2) if indices is None else scores
-    return diffusion.cluster_diffuse(route, weights, planes.float(), indices)
+    return diffusion.cluster_diffuse(route, weights, planes.float(), indices, dtype)
 
 
 def _project_heads(weights: Tensor, projection: Tensor) -> Tensor:
@@ -139,10 +151,17 @@ def _project_heads(weights: Tensor, projection: Tensor) -> Tensor:
     return projected.unflatten(1, (batch, count, centroids)).transpose(0, 1)
 
 
-def diffuse_and_project(weights: Tensor, assignment: Assignment, projection: Tensor) -> Tensor:
-    """Diffuses each head by itself, and takes the joined heads through a 1×1 convolution."""
+def diffuse_and_project(
+    weights: Tensor, assignment: Assignment, projection: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Diffuses each head by itself, and takes the joined heads through a 1×1 convolution.
+
+    The map has `dtype`; but under autocast not float16, whose range a scan's result can exceed.
+    """
     if not backends.wants_reference(weights):
-        return cluster_diffuse(in_full_precision(_project_heads, weights, projection), assignment)
+        dtype = torch.float32 if dtype == torch.float16 and is_autocast(weights) else dtype
+        projected = in_full_precision(_project_heads, weights, projection)
+        return _diffuse(projected, assignment, diffusion.check_weights(projected), dtype, None)
     apart: Any = [t if t is None else t.flatten(0, 1)[:, None] for t in (weights, *assignment)]
     joined = cluster_diffuse(apart[0], Assignment(*apart[1:])).unflatten(0, weights.shape[:2])
     return in_full_precision(conv1x1, joined.flatten(1, 2), projection)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from scanfuse import backends
+from scanfuse.backends.composed.regions import regions
 from scanfuse.backends.signatures import Kernels, Term
 from scanfuse.dispatch.checks import are_tensors, check, check_map
 from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.dispatch.precision import in_full_precision
 from scanfuse.dispatch.registry import Gradients, Route, register
-from scanfuse.ops.cluster.regions import regions
 from scanfuse.ops.conv.conv3x3 import conv3x3, input_gradient
 from scanfuse.ops.conv.pointwise import pointwise
 from scanfuse.ops.fourier import unit as fourier

@@ -1,0 +1,1 @@
+"""Cluster aggregation, score diffusion, and what feeds the scan over centroids."""
