@@ -115,6 +115,13 @@ def test_autocast_follows_a_gpus_rules():
     assert found.product_flops == {"bfloat16": 1024, "float32": 1024}
 
 
+def test_a_decorator_that_turns_autocast_off_is_followed_and_leaks_nothing():
+    wide = torch.autocast("cuda", enabled=False)(torch.mm)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert counted(wide, meta(8, 8), meta(8, 8)).product_flops == {"float32": 1024}
+    assert not torch.is_autocast_enabled("cuda")
+
+
 def test_dropout_is_one_launch_with_a_mask_of_bytes():
     found = sf.profile(nn.Dropout(), meta(512, 512), dry_run=True)
     assert (found.launches, found.peak_bytes) == (1, 1.25 * MIB)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from scanfuse.backends.preference import preference, preferring
 from scanfuse.measure.dry_run import autocast, stand_ins
 from scanfuse.measure.dry_run.meter import Event, Meter, OwnLaunch, allocated
 from scanfuse.measure.layers import on_twins, run_in_stretches
+
+_one_at_a_time = threading.Lock()  # as a dry run puts stand-ins into modules, and takes them out
 
 
 @dataclass
@@ -82,6 +85,7 @@ def count_without_data(
     events: dict[str, list[Event]] = {}
     peaks = Counter[str]()
     with (
+        _one_at_a_time,
         torch.inference_mode(False),
         on_twins(module, (inputs, keywords), _without_data) as (given, held),
         counting() as meter,

@@ -64,8 +64,8 @@ def _registered() -> tuple[torch.library.Library, torch.library.Library]:
     return others, aten
 
 
-def _redirected(original: Callable[..., Any], device_type: str = "cuda") -> Any:
-    return original(DEVICE if device_type in ("cuda", "meta") else device_type)
+def _redirected(original: Callable[..., Any], device_type: str = "cuda", *rest: Any) -> Any:
+    return original(DEVICE if device_type in ("cuda", "meta") else device_type, *rest)
 
 
 def _start(original: Any, context: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
@@ -82,7 +82,9 @@ def as_on_a_gpu() -> Iterator[None]:
         dispatching_to(KEY),
         wrapped(torch.autocast, "__init__", _start),
         wrapped(torch, "is_autocast_enabled", _redirected),
+        wrapped(torch, "set_autocast_enabled", _redirected),
         wrapped(torch, "get_autocast_dtype", _redirected),
+        wrapped(torch, "set_autocast_dtype", _redirected),
         wrapped(torch.amp, "is_autocast_available", _redirected),
         wrapped(precision, "is_autocast", lambda _, x: torch.is_autocast_enabled(x.device.type)),
     ):
