@@ -8,6 +8,8 @@ from .cluster.steps import centroid_steps, centroid_steps_backward
 from .conv.depthwise import depthwise_backward, depthwise_forward
 from .conv.pointwise import pointwise, pointwise_backward
 from .fourier import hermitian_step, spectral_product, spectral_weight_parts
+from .head.inputs import head_inputs, head_inputs_backward
+from .head.passes import head_moments, head_output, stage_gelu, stage_moments
 from .modulator import modulator_gates, modulator_gates_backward
 from .norm import channel_norm, channel_norm_backward, norm_gate
 from .scan.backward import scan_checkpoint, scan_reverse

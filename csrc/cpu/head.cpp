@@ -19,14 +19,16 @@ struct Runs {
   std::vector<i64> first, cells[2];  // `first` has one more entry, the end
   std::vector<float> offsets[2];
 
-  explicit Runs(const Axis& axis) {
-    const i64 count = axis.cells.shape[0];
+  // Output i of `count` sits at (2i + 1)·n / (2·count) among n cells.
+  Runs(i64 n, i64 count) {
     for (i64 i = 0; i < count; ++i) {
-      const i64 pair[] = {*axis.cells[i][0].as<i64>(), *axis.cells[i][1].as<i64>()};
+      const i64 twice = (2 * i + 1) * n,
+                after = (twice + count + n * count / 1000000) / (2 * count);
+      const i64 pair[] = {std::clamp<i64>(after - 1, 0, n - 1), std::min(after, n - 1)};
       if (i == 0 || pair[0] != cells[0].back() || pair[1] != cells[1].back())
         first.push_back(i), cells[0].push_back(pair[0]), cells[1].push_back(pair[1]);
       for (int side = 0; side < 2; ++side)
-        offsets[side].push_back(*axis.offsets[i][side].as<float>());
+        offsets[side].push_back(float(twice - (2 * pair[side] + 1) * count) / float(count));
     }
     first.push_back(count);
   }
@@ -71,15 +73,14 @@ void activate(Tile tile, i64 rows, i64 columns) {
 
 class Pass {
  public:
-  Pass(const View& features, const Axis& rows, const Axis& columns,
-       const std::vector<View>& weights)
+  Pass(const View& features, const std::vector<View>& weights, i64 height, i64 width)
       : features(features),
         weights(weights),
-        rows(rows),
-        columns(columns),
+        rows(features.shape[1], height),
+        columns(features.shape[2], width),
         channels(features.shape[3]),
-        tables_per_row(ceil_div(this->columns.size(), kPatches)),
-        slots(this->rows.size() * tables_per_row, 1) {}
+        tables_per_row(ceil_div(columns.size(), kPatches)),
+        slots(rows.size() * tables_per_row, 1) {}
 
   // Calls finish(slot, pixels, the last stage before any activation) for each block of item b.
   template <class Finish>
@@ -159,9 +160,9 @@ class Pass {
 
 }  // namespace
 
-void head_moments(const View& moments, const View& features, const Axis& rows, const Axis& columns,
-                  const std::vector<View>& stages) {
-  const Pass pass(features, rows, columns, stages);
+void head_moments(const View& moments, const View& features, const std::vector<View>& stages,
+                  i64 height, i64 width, i64) {
+  const Pass pass(features, stages, height, width);
   const i64 heads = moments.shape[1], depth = moments.shape[3],
             pitch = stages.back().shape[2] / (2 * heads);
   for (i64 b = 0; b < features.shape[0]; ++b) {
@@ -197,10 +198,10 @@ void head_moments(const View& moments, const View& features, const Axis& rows, c
   }
 }
 
-void head_output(const View& out, const View& features, const Axis& rows, const Axis& columns,
-                 const std::vector<View>& stages, const View& weight, const View& bias) {
+void head_output(const View& out, const View& features, const std::vector<View>& stages,
+                 const View& weight, const View& bias, i64) {
   advise_huge_pages(out);
-  const Pass pass(features, rows, columns, stages);
+  const Pass pass(features, stages, out.shape[1], out.shape[2]);
   const i64 width = weight.shape[0], colours = weight.shape[1];
   const Scratch matrix = read_all(transposed(weight)), shift = read_all(bias);
   for (i64 b = 0; b < features.shape[0]; ++b)

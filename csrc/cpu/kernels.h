@@ -84,19 +84,14 @@ SF_KERNEL(void, cluster_keys_backward, const View& dx, const View& dweight, cons
           const View& x, const View& weight, const View& bias, const View& factors);
 
 SF_KERNEL(void, fourier_forward, const View& out, const View& x, const View& weight,
-          const View& bias);
+          const View& bias, bool residual);
 SF_KERNEL(void, fourier_backward, const View& dx, const View& dweight, const View& dbias,
-          const View& x, const View& weight, const View& bias, const View& dy);
+          const View& x, const View& weight, const View& bias, bool residual, const View& dy);
 
-struct Axis {
-  View cells, offsets;
-  SF_FIELDS(cells, offsets)
-};
-SF_KERNEL(void, head_moments, const View& moments, const View& features, const Axis& rows,
-          const Axis& columns, const std::vector<View>& stages);
-SF_KERNEL(void, head_output, const View& out, const View& features, const Axis& rows,
-          const Axis& columns, const std::vector<View>& stages, const View& weight,
-          const View& bias);
+SF_KERNEL(void, head_moments, const View& moments, const View& features,
+          const std::vector<View>& stages, i64 height, i64 width, i64 budget);
+SF_KERNEL(void, head_output, const View& out, const View& features, const std::vector<View>& stages,
+          const View& weight, const View& bias, i64 budget);
 
 constexpr i64 kScanChunk = 64;     // steps between the states that the forward pass keeps
 constexpr i64 kScanRowAlign = 16;  // their channels are padded alike on every instruction set

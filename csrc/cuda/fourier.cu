@@ -24,28 +24,83 @@ SF_DEVICE Pixel point(const View& spectrum, i64 rows, i64 index) {
   return {row / rows, row % rows, index % spectrum.shape[2], index < point_count(spectrum, rows)};
 }
 
-__global__ void __launch_bounds__(kThreads, 4)
+constexpr int kPoints = 128, kPairs = 16;  // of a block of the mix: frequencies, and output planes
+
+struct alignas(8) Complex {
+  float real, imaginary;
+};
+
+// A warp reads and writes 256 contiguous bytes of a plane at a time. The weight passes through
+// shared memory, 32 × 32 values at once, and is broadcast.
+__global__ void __launch_bounds__(kPoints, 4)
     mix_kernel(SF_PARAMETER View out, SF_PARAMETER View spectrum, SF_PARAMETER View weight,
-               SF_PARAMETER View bias, bool relu, bool mask) {
-  __shared__ Product product;
-  const int outputs = int(weight.shape[0]), tiles = int(ceil_div(outputs, kWidth)),
-            first = blockIdx.x % tiles * kWidth;
-  const Pixel here =
-      point(spectrum, spectrum.shape[1], i64(blockIdx.x / tiles) * kThreads + threadIdx.x);
-  float mixed[kWidth];
-  product.point_at(spectrum, here);
-  product.project(mixed, spectrum, weight, offset_of(weight, first), outputs - first);
+               SF_PARAMETER View bias, bool relu, SF_PARAMETER View passed, SF_PARAMETER View extra,
+               float scale) {
+  constexpr int kSide = 2 * kPairs, kAtOnce = 4;
+  alignas(16) __shared__ float matrix[kSide][kSide + 4];
+  const i64 points = out.shape[1] * out.shape[2], blocks = ceil_div(points, kPoints);
+  const int outputs = int(out.shape[3]), inputs = int(spectrum.shape[3]),
+            tiles = int(ceil_div(outputs, kPairs)), first = blockIdx.x % tiles * kPairs;
+  const i64 item = blockIdx.x / tiles / blocks,
+            wanted = blockIdx.x / tiles % blocks * kPoints + threadIdx.x,
+            point = wanted < points ? wanted : points - 1;
+  const Complex* source = spectrum.as<Complex>() + item * inputs * points + point;
+  float mixed[kSide] = {};
+  for (int start = 0; start < inputs; start += kPairs) {
+    __syncthreads();
+    Cells<kSide, kSide, kPoints>(weight.stride[1] < weight.stride[0])
+        .fetch(
+            weight,
+            [&](int k, int j) {
+              return 2 * start + k < 2 * inputs && 2 * first + j < 2 * outputs
+                         ? offset_of(weight, 2 * first + j, 2 * start + k)
+                         : kAbsent;
+            },
+            [&](int k, int j) -> float& { return matrix[k][j]; });
+    __syncthreads();
+    SF_KEEP_ROLLED
+    for (int c = 0; c < kPairs && start + c < inputs; c += kAtOnce) {
+      Complex x[kAtOnce];
+      SF_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        x[i] = start + c + i < inputs ? source[(start + c + i) * points] : Complex{};
+      SF_UNROLL
+      for (int k = 0; k < 2 * kAtOnce; ++k) {
+        float row[kSide];
+        load_row(row, matrix[2 * c + k]);
+        SF_UNROLL
+        for (int j = 0; j < kSide; ++j)
+          mixed[j] += (k % 2 ? x[k / 2].imaginary : x[k / 2].real) * row[j];
+      }
+    }
+  }
+  __syncthreads();
+  if (int(threadIdx.x) < kSide)
+    matrix[0][threadIdx.x] =
+        2 * first + int(threadIdx.x) < 2 * outputs ? value_of(bias, 2 * first + threadIdx.x) : 0.f;
+  __syncthreads();
   SF_UNROLL
-  for (int j = 0; j < kWidth; ++j)
-    mixed[j] += first + j < outputs ? value_of(bias, first + j) : 0.f;
-  product.write(out, here, first, mixed, mask, [=](float value, float before) {
-    return relu && value <= 0.f ? 0.f : mask ? before : value;
-  });
+  for (int j = 0; j < kPairs; ++j) {
+    if (wanted >= points || first + j >= outputs) break;
+    const i64 at = (item * outputs + first + j) * points + point;
+    const Complex through = passed ? passed.as<Complex>()[at] : Complex{},
+                  added = extra ? extra.as<Complex>()[at] : Complex{};
+    const auto finish = [&](int part, float other, float more) {
+      float value = mixed[2 * j + part];
+      if (relu) {
+        value = scale * value + matrix[0][2 * j + part];
+        value = value <= 0.f ? 0.f : passed ? other : value;
+      }
+      return scale * (value + scale * more);
+    };
+    out.as<Complex>()[at] = {finish(0, through.real, added.real),
+                             finish(1, through.imaginary, added.imaginary)};
+  }
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
     weight_kernel(SF_PARAMETER View parts, SF_PARAMETER View spectrum, SF_PARAMETER View passed,
-                  i64 width) {
+                  i64 width, float scale) {
   __shared__ Product product;
   const i64 outputs = parts.shape[1], tiles = OuterSum<kWidth>::tiles(outputs, spectrum),
             part = blockIdx.x / tiles;
@@ -60,6 +115,8 @@ __global__ void __launch_bounds__(kThreads, 4)
                  : 0.f;
     });
   }
+  SF_UNROLL
+  for (float& value : sum.sums) value *= scale;
   sum.write(&element(parts, part), outputs, channel_count(spectrum));
 }
 
@@ -78,17 +135,19 @@ __global__ void __launch_bounds__(kThreads) hermitian_kernel(SF_PARAMETER View e
 }  // namespace
 
 void spectral_product(Stream stream, const View& out, const View& spectrum, const View& weight,
-                      const View& bias, bool relu, bool mask) {
-  const i64 blocks = ceil_div(point_count(spectrum, spectrum.shape[1]), kThreads) *
-                     ceil_div(weight.shape[0], kWidth);
-  launch(stream, mix_kernel, {blocks, kThreads}, out, spectrum, weight, bias, relu, mask);
+                      const View& bias, bool relu, const View& passed, const View& extra,
+                      float scale) {
+  const i64 blocks = out.shape[0] * ceil_div(out.shape[1] * out.shape[2], kPoints) *
+                     ceil_div(out.shape[3], kPairs);
+  launch(stream, mix_kernel, {blocks, kPoints}, out, spectrum, weight, bias, relu, passed, extra,
+         scale);
 }
 
 void spectral_weight_parts(Stream stream, const View& parts, const View& spectrum,
-                           const View& passed, i64 width) {
+                           const View& passed, i64 width, float scale) {
   launch(stream, weight_kernel,
          {parts.shape[0] * OuterSum<kWidth>::tiles(parts.shape[1], spectrum), kThreads}, parts,
-         spectrum, passed, width);
+         spectrum, passed, width, scale);
 }
 
 void hermitian_step(Stream stream, const View& edges) {

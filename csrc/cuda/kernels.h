@@ -51,9 +51,10 @@ SF_KERNEL(void, cluster_spread, Stream stream, const View& out, const View& weig
           const View& scores, const View& indices, i64 fold, bool add);
 
 SF_KERNEL(void, spectral_product, Stream stream, const View& out, const View& spectrum,
-          const View& weight, const View& bias, bool relu, bool mask);
+          const View& weight, const View& bias, bool relu, const View& passed, const View& extra,
+          float scale);
 SF_KERNEL(void, spectral_weight_parts, Stream stream, const View& parts, const View& spectrum,
-          const View& passed, i64 width);
+          const View& passed, i64 width, float scale);
 SF_KERNEL(void, hermitian_step, Stream stream, const View& edges);
 
 }  // namespace scanfuse

@@ -59,17 +59,6 @@ def test_a_wide_gate(variant):
     assert_matches(variant, needs(variant, samples.norm_gate((1, 130, 2, 3), wide=70)))
 
 
-@pytest.mark.parametrize("scale", [0.4, 1, 30, (1.5, 4)], ids=str)
-def test_head_at_any_scale(variant, scale):
-    assert_matches(variant, needs(variant, samples.streamed_head((1, 5, 3, 4), scale)))
-
-
-@pytest.mark.parametrize("budget", [1, 200_000, 1 << 30])
-def test_head_without_a_kernel_under_any_budget(budget, monkeypatch):
-    monkeypatch.setattr(sf.backends, "choose", lambda *_, **__: "reference")
-    assert_matches(sf.measure.check.Variant("cpu"), samples.streamed_head(budget=budget))
-
-
 @pytest.mark.parametrize("size", [(2, 2), (6, 10)], ids=str)
 def test_folded_first_and_last_convolutions(variant, size):
     def run(x, **weights):

@@ -94,7 +94,7 @@ def test_half_precision(variant, op, dtype):
     found = assert_matches(
         variant, changed(needs(variant, CALLS[op](NARROW)), lambda t: t.to(dtype))
     )
-    assert found["output 0"].dtype == (torch.float32 if op == "head" else dtype)
+    assert found["output 0"].dtype == (torch.float32 if op.startswith("head") else dtype)
 
 
 def test_nan_stays_in_its_batch_item(variant, op):

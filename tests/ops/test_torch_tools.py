@@ -34,7 +34,8 @@ def test_opcheck(variant, op):
 
 def test_the_calls_reach_every_registered_op():
     found = registered_calls(lambda: [check.results(draw(TINY)) for draw in CALLS.values()])
-    assert {op.name().removeprefix("scanfuse::") for op, _ in found} == set(OPS)
+    on_the_cpu = {name for name, op in OPS.items() if sf.backends.has_kernel("cpu", op.kernel)}
+    assert {op.name().removeprefix("scanfuse::") for op, _ in found} == on_the_cpu
 
 
 @EACH_OP

@@ -193,8 +193,24 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _normal_tail(x: tl.tensor) -> tl.tensor:
+    """Φ(−|x|), within 2e-8 before rounding, in a third of erf's instructions. The polynomial is a
+    minimax fit of its logarithm, and falls for ever."""
+    a = tl.abs(x)
+    high = -0.000191692402 + a * (-0.000161299113 + a * (3.37390659e-05 + a * -2.33506504e-06))
+    low = -1.15110604 + a * (-0.459198283 + a * (-0.0525336061 + a * (0.00712685275 + a * high)))
+    return tl.exp2(a * low - 1.0)
+
+
+@triton.jit
 def normal_mass(x: tl.tensor) -> tl.tensor:
-    return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    tail = _normal_tail(x)
+    return tl.where(x > 0, 1.0 - tail, tail)
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) - tl.abs(x) * _normal_tail(x)
 
 
 @triton.jit

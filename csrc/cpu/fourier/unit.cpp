@@ -32,12 +32,14 @@ struct Mix {
   const i64 outputs, inputs;  // with both parts
   const PackedMatrix matrix;
   const Scratch bias;
+  const bool residual;
 
-  Mix(const View& weight, const View& bias)
+  Mix(const View& weight, const View& bias, bool residual)
       : outputs(weight.shape[0]),
         inputs(weight.shape[1]),
         matrix(transposed(weight)),
-        bias(read_all(bias)) {}
+        bias(read_all(bias)),
+        residual(residual) {}
 
   i64 grain(i64 points) const { return grain_for(points * (inputs + 100) * padded(outputs)); }
 
@@ -54,20 +56,22 @@ struct Mix {
 
 void mix_columns(const Spectrum& result, const Spectrum& spectrum, const Mix& mix) {
   const i64 group = Points::columns_at_once(spectrum), height = spectrum.height;
-  parallel_for(ceil_div(spectrum.columns(), group), mix.grain(group * height),
-               [&](i64 begin, i64 end) {
-                 const Points x(spectrum, group), y(result, group);
-                 Lookahead ahead;
-                 for (i64 i = begin; i < end; ++i) {
-                   const Range columns = block(i * group, group, spectrum.columns());
-                   x.transform(spectrum, columns);
-                   mix.apply(y, x, columns, ahead, {&spectrum});
-                   for_vectors(columns.count * height, mix.outputs, [tile = Tile(y)](i64 p, i64 c) {
-                     store(tile[p] + c, relu(load(tile[p] + c)));
-                   });
-                   y.invert(result, columns);
-                 }
-               });
+  parallel_for(
+      ceil_div(spectrum.columns(), group), mix.grain(group * height), [&](i64 begin, i64 end) {
+        const Points x(spectrum, group), y(result, group);
+        Lookahead ahead;
+        for (i64 i = begin; i < end; ++i) {
+          const Range columns = block(i * group, group, spectrum.columns());
+          x.transform(spectrum, columns);
+          mix.apply(y, x, columns, ahead, {&spectrum});
+          for_vectors(columns.count * height, mix.outputs,
+                      [tile = Tile(y), from = Tile(x), residual = mix.residual](i64 p, i64 c) {
+                        const Vec mixed = relu(load(tile[p] + c));
+                        store(tile[p] + c, residual ? mixed + load(from[p] + c) : mixed);
+                      });
+          y.invert(result, columns);
+        }
+      });
 }
 
 // For the groups of columns [begin, end). The spectrum becomes its gradient.
@@ -75,7 +79,9 @@ void mix_columns_backward(Sums& sums, const Spectrum& spectrum, const Spectrum& 
                           const Mix& mix, Right back, i64 begin, i64 end) {
   const i64 group = Points::columns_at_once(spectrum), height = spectrum.height;
   const Points x(spectrum, group), g(incoming, group);
-  const Scratch counted(group * height, mix.outputs);
+  const Scratch counted(group * height, mix.outputs),
+      apart(mix.residual ? group * height : 1, mix.outputs);
+  const Tile masked = mix.residual ? Tile(apart) : Tile(g);
   Lookahead ahead;
   for (i64 i = begin; i < end; ++i) {
     const Range columns = block(i * group, group, spectrum.columns());
@@ -86,23 +92,25 @@ void mix_columns_backward(Sums& sums, const Spectrum& spectrum, const Spectrum& 
       const float times =
           is_own_mirror((columns.first + j) / spectrum.items, spectrum.width) ? 1.f : 2.f;
       for_vectors(height, mix.outputs,
-                  [=, mixed = counted.from(j * height), dy = g.from(j * height)](i64 p, i64 c) {
+                  [=, mixed = counted.from(j * height), dy = g.from(j * height),
+                   out = masked.from(j * height)](i64 p, i64 c) {
                     const Vec passed = load(mixed[p] + c) <= 0.f ? Vec{} : load(dy[p] + c);
-                    store(dy[p] + c, passed), store(mixed[p] + c, passed * times);
+                    store(out[p] + c, passed), store(mixed[p] + c, passed * times);
                   });
     }
     sums[0].add_products(counted, x, points);
     if (mix.bias.data) sums[1].add_rows(counted, points);
-    gemm(x, g, back, points, mix.outputs, mix.inputs);
+    gemm(x, masked, back, points, mix.outputs, mix.inputs, mix.residual ? Tile(g) : Tile{});
     x.invert(spectrum, columns);
   }
 }
 
 }  // namespace
 
-void fourier_forward(const View& out, const View& x, const View& weight, const View& bias) {
+void fourier_forward(const View& out, const View& x, const View& weight, const View& bias,
+                     bool residual) {
   advise_huge_pages(out);
-  const Mix mix(weight, bias);
+  const Mix mix(weight, bias, residual);
   const Parts parts(x, out);
   parallel_for(parts.batch, parts.grain, [&](i64 begin, i64 end) {
     const bool in_place = mix.inputs == mix.outputs;
@@ -118,9 +126,9 @@ void fourier_forward(const View& out, const View& x, const View& weight, const V
 }
 
 void fourier_backward(const View& dx, const View& dweight, const View& dbias, const View& x,
-                      const View& weight, const View& bias, const View& dy) {
+                      const View& weight, const View& bias, bool residual, const View& dy) {
   advise_huge_pages(dx);
-  const Mix mix(weight, bias);
+  const Mix mix(weight, bias, residual);
   const PackedMatrix back(weight);
   const Parts parts(x, dy);
   const std::vector<std::pair<i64, i64>> shapes{{mix.outputs, mix.inputs}, {1, mix.outputs}};

@@ -150,11 +150,6 @@ class DepthwiseWeights(NamedTuple):
     out_weight: Tensor | None  # (C_out, wide / 2)
 
 
-class Axis(NamedTuple):
-    cells: Tensor  # (outputs, 2) int64: the input cells on either side
-    offsets: Tensor  # (outputs, 2) float32
-
-
 class Kernels:
     """A back end overrides those that it has."""
 
@@ -274,8 +269,10 @@ class Kernels:
     # The rest are the kernels of the ops of the same names.
 
     def fourier_forward(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, /
-    ) -> None: ...
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: bool, /
+    ) -> None:
+        """With `residual` it adds x. Where `out` is float32 and planar, a GPU points it at the
+        transform's own result, which other views of its memory do not see."""
 
     def fourier_backward(
         self,
@@ -285,9 +282,11 @@ class Kernels:
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        residual: bool,
         dy: Tensor,
         /,
-    ) -> None: ...
+    ) -> None:
+        """It fills dx as `fourier_forward` does its result."""
 
     def depthwise_forward(
         self, out: Tensor, x: Tensor, norm: Norm, weights: DepthwiseWeights, residual: bool, /
@@ -384,21 +383,55 @@ class Kernels:
     ) -> None:
         """Adds to dx. It does not read the pools' gradient."""
 
+    # The head. A stage is float32, (1 or batch, inputs, width), and its bias (1 or batch, width).
+    # `budget` is the bytes that a pass may take for its inner maps.
+
     def head_moments(
-        self, moments: Tensor, features: Tensor, rows: Axis, columns: Axis, stages: list[Tensor], /
+        self,
+        moments: Tensor,
+        features: Tensor,
+        stages: list[Tensor],
+        height: int,
+        width: int,
+        budget: int,
+        /,
     ) -> None: ...
 
     def head_output(
         self,
         out: Tensor,
         features: Tensor,
-        rows: Axis,
-        columns: Axis,
         stages: list[Tensor],
         weight: Tensor,
         bias: Tensor,
+        budget: int,
         /,
     ) -> None: ...
+
+    def head_inputs(
+        self, out: Tensor, features: Tensor, y: Tensor, x: Tensor, sizes: Tensor, /
+    ) -> None:
+        """A pixel outside its size reads no memory outside the features."""
+
+    def head_inputs_backward(
+        self, dfeatures: Tensor, y: Tensor, x: Tensor, sizes: Tensor, dy: Tensor, /
+    ) -> None: ...
+
+    def stage_gelu(
+        self, out: Tensor, x: Tensor, stage: Tensor, bias: Tensor | None, dy: Tensor | None, /
+    ) -> None:
+        """With dy, `out` is the gradient before the GELU."""
+
+    def stage_moments(
+        self,
+        moments: Tensor,
+        x: Tensor,
+        stage: Tensor,
+        bias: Tensor | None,
+        dvalues: Tensor | None,
+        /,
+    ) -> None:
+        """With `dvalues`, a channels-last map, it reads the moments' gradient and fills that."""
 
 
 KERNEL_NAMES = frozenset(name for name in vars(Kernels) if name[0] != "_") - {"has"}

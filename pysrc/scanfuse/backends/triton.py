@@ -41,8 +41,8 @@ class TritonKernels(GpuKernels):
     modulator_gates = staticmethod(launchers.modulator_gates)
     modulator_gates_backward = staticmethod(launchers.modulator_gates_backward)
 
-    spectral_product = staticmethod(launchers.spectral_product)
-    spectral_weight_parts = staticmethod(launchers.spectral_weight_parts)
+    spectral_product = _with_rule(launchers.spectral_product)
+    spectral_weight_parts = _with_rule(launchers.spectral_weight_parts)
     hermitian_step = staticmethod(launchers.hermitian_step)
 
     def pointwise(
@@ -59,6 +59,13 @@ class TritonKernels(GpuKernels):
     channel_norm = staticmethod(launchers.channel_norm)
     channel_norm_backward = staticmethod(launchers.channel_norm_backward)
     norm_gate = staticmethod(launchers.norm_gate)
+
+    head_inputs = staticmethod(launchers.head_inputs)
+    head_inputs_backward = staticmethod(launchers.head_inputs_backward)
+    head_moments = _with_rule(launchers.head_moments)
+    head_output = _with_rule(launchers.head_output)
+    stage_gelu = _with_rule(launchers.stage_gelu)
+    stage_moments = _with_rule(launchers.stage_moments)
 
 
 bind = TritonKernels

@@ -30,14 +30,17 @@ def before_relu(dy: Tensor, y: Tensor | None) -> Tensor:
 
 
 def recomputed(
-    composition: Callable[..., Tensor], inputs: Sequence[Tensor | None], dy: Tensor
+    composition: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    dy: Tensor,
+    widened: bool = True,
 ) -> list[Tensor | None]:
     """Runs an op's plain PyTorch form again, and gives the gradients of that."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view hides from autograd how one input depends on another.
         views: list[Any] = [t if t is None else t.view_as(t) for t in inputs]
-        y = in_full_precision(composition, *views)
+        y = in_full_precision(composition, *views) if widened else composition(*views)
     leaves = {i: t for i, t in enumerate(views) if t is not None and t.requires_grad}
     grads = torch.autograd.grad(
         y, list(leaves.values()), dy.to(y.dtype), create_graph=again, allow_unused=True

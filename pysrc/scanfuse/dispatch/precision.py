@@ -1,5 +1,6 @@
 """Which precision an op computes in: what plain PyTorch would use in the same place."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -50,10 +51,13 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    if is_autocast(x):
+        return torch.autocast(x.device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
 def in_full_precision(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
     """Calls a plain PyTorch function on float32 (or float64) tensors, outside autocast."""
-    wide = _cast((x, *arguments), compute_dtype(x))
-    if not is_autocast(x):
-        return function(*wide)
-    with torch.autocast(x.device.type, enabled=False):
-        return function(*wide)
+    with without_autocast(x):
+        return function(*_cast((x, *arguments), compute_dtype(x)))

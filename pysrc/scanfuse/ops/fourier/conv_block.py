@@ -1,6 +1,7 @@
-"""MambaSR's FFT conv block. Its gate and last two 1×1 convolutions are one pass.
+"""MambaSR's FFT conv block, as one registered op.
 
-Where the convolutions have kernels the block is one registered op. Elsewhere they are PyTorch's.
+Its gate and last two 1×1 convolutions are one pass, and the Fourier branch's residual is added in
+the spectrum. That branch's maps are written and read in the layout that the transforms take.
 """
 
 from collections.abc import Iterator
@@ -9,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from scanfuse import backends
 from scanfuse.backends.composed.regions import regions
+from scanfuse.backends.gpu.fourier import GpuFourier
+from scanfuse.backends.gpu.library import Library
 from scanfuse.backends.signatures import Kernels, Term
 from scanfuse.dispatch.checks import are_tensors, check, check_map
 from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.dispatch.precision import in_full_precision
 from scanfuse.dispatch.registry import Gradients, Route, register
-from scanfuse.ops.conv.conv3x3 import conv3x3, input_gradient
-from scanfuse.ops.conv.pointwise import pointwise
+from scanfuse.ops.conv.conv3x3 import input_gradient
 from scanfuse.ops.fourier import unit as fourier
 from scanfuse.reference import fourier as reference
 
@@ -107,29 +108,57 @@ def _multiply_adds(x: Tensor, weights: Weights) -> int:
     return pixel_count(x) * per_pixel + spectral
 
 
-@register(Kernels.conv3x3, _multiply_adds)
+def _convolutions(kernels: Kernels, name: str) -> Kernels:
+    return kernels if kernels.has(name) else Library(kernels.operands)
+
+
+def _new_branch(kernels: Kernels, x: Tensor) -> Tensor:
+    """cuFFT takes half types only at some sizes."""
+    dtype = torch.float32 if isinstance(kernels, GpuFourier) else x.dtype
+    return fourier.new_transformed(kernels, x, x.shape[1] // 2, dtype)
+
+
+def _means(means: Tensor, s: Tensor, kernels: Kernels) -> None:
+    if isinstance(kernels, GpuFourier):
+        torch.mean(s, (1, 2), dtype=torch.float32, out=means)
+    else:
+        kernels.box_means(means[:, None, None], s, *regions(s.device, s.shape[1:3], 1).whole)
+
+
+def _means_backward(ds: Tensor, dmeans: Tensor, kernels: Kernels) -> None:
+    if isinstance(kernels, GpuFourier):
+        ds.add_(dmeans, alpha=1 / ds.shape[1:3].numel())
+    else:
+        kernels.box_means_backward(ds, dmeans, *regions(ds.device, ds.shape[1:3], 1).whole)
+
+
+@register(Kernels.fourier_forward, _multiply_adds)
 def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -> Iterator[Result]:
     _check(x, weights)
     first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     batch, channels, *sides = x.shape
-    widths = channels, channels, channels // 2, channels // 2
     y, means = new_map(x, channels), x.new_empty(batch, channels, dtype=torch.float32)
-    kept = Kept._make([*(new_map(x, width) if keep else x.new_empty(0) for width in widths), means])
-    yield Result(y, kept)
-    source, result = pixels(x), pixels(y)
     if keep:
-        hidden, s, u, v = (pixels(t) for t in kept[:4])
-    else:  # s becomes the result, and u and v take the place of the first map
-        hidden, s = pixels(new_map(x, channels)), result
+        maps = [new_map(x, channels) for _ in "hs"] + [_new_branch(kernels, x) for _ in "uv"]
+    yield Result(y, Kept._make([*(maps if keep else [x.new_empty(0) for _ in "hsuv"]), means]))
+    wide, narrow = _convolutions(kernels, "conv3x3"), _convolutions(kernels, "pointwise")
+    hidden, s = maps[:2] if keep else (new_map(x, channels), y)  # s then becomes the result
+    source, hidden, s = pixels(x), pixels(hidden), pixels(s)
+    wide.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
+    wide.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
+    _means(means, s, kernels)
+    if keep:
+        u, v = maps[2:]
+    elif isinstance(kernels, GpuFourier):
+        del hidden
+        u, v = [_new_branch(kernels, x)] * 2
+    else:  # they take the place of the first map
         halves = hidden.view(-1)[: 2 * pixel_count(x) * (channels // 2)]
-        u, v = halves.view(2, batch, *sides, -1).unbind()
-    kernels.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
-    kernels.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
-    kernels.box_means(means.view(batch, 1, 1, -1), s, *regions(x.device, x.shape[2:], 1).whole)
-    kernels.pointwise(u, [Term(source, conv1)], None, True)
-    kernels.fourier_forward(v, u, matrix(unit), None)
-    terms = _last_terms(s, v.add_(u), _gate(means, eca), conv3, _fold(conv2, conv3, kernels))
-    kernels.pointwise(result, terms, None, False)
+        u, v = halves.view(2, batch, *sides, -1).movedim(4, 2).unbind()
+    narrow.pointwise(pixels(u), [Term(source, conv1)], None, True)
+    fourier.fill(v, kernels.fourier_forward, pixels(u), matrix(unit), None, True)
+    terms = _last_terms(s, pixels(v), _gate(means, eca), conv3, _fold(conv2, conv3, narrow))
+    narrow.pointwise(pixels(y), terms, None, False)
 
 
 def _through_relu(dy: Tensor, y: Tensor) -> None:
@@ -141,20 +170,21 @@ def _last_backward(
 ) -> tuple[Tensor, Tensor]:
     """Fills the gradients of conv2, conv3 and eca. Returns those of s and v."""
     (*_, dconv2, dconv3, deca), (*_, conv2, conv3, eca), (_, s, _, v, means) = grads, weights, kept
-    gate, folded = _gate(means, eca), _fold(conv2, conv3, kernels)
-    ds, dv = (pixels(new_map(t, t.shape[1])) for t in (s, v))
+    narrow = _convolutions(kernels, "pointwise")
+    gate, folded = _gate(means, eca), _fold(conv2, conv3, narrow)
+    ds, dv = pixels(new_map(s, s.shape[1])), pixels(_new_branch(kernels, s))
     dgate, dfolded = torch.empty_like(gate), torch.empty_like(folded)
     terms = _last_terms(pixels(s), pixels(v), gate, conv3, folded)
-    kernels.pointwise_backward(_last_terms(ds, dv, dgate, dconv3, dfolded), terms, pixels(dy))
-    kernels.pointwise_backward(_folding(dconv2, dconv3), _folding(conv2, conv3), dfolded)
+    narrow.pointwise_backward(_last_terms(ds, dv, dgate, dconv3, dfolded), terms, pixels(dy))
+    narrow.pointwise_backward(_folding(dconv2, dconv3), _folding(conv2, conv3), dfolded)
     dlogits = _neighbours(torch.ops.aten.sigmoid_backward.default(dgate, gate)).flip(2)
     deca.copy_((dlogits * means.unsqueeze(2)).sum((0, 1)))
     dmeans = (dlogits * eca).sum(2).view(s.shape[0], 1, 1, -1)
-    kernels.box_means_backward(ds, dmeans, *regions(s.device, s.shape[2:], 1).whole)
+    _means_backward(ds, dmeans, kernels)
     return ds, dv
 
 
-@_fft_conv_block.backward(Kernels.conv3x3_backward)
+@_fft_conv_block.backward(Kernels.fourier_backward)
 def _fft_conv_block_backward(
     kernels: Kernels, x: Tensor, weights: Weights, kept: Kept, dy: Tensor
 ) -> Iterator[Gradients]:
@@ -170,15 +200,16 @@ def _fft_conv_block_backward(
     ds, dv = _last_backward(grads, weights, kept, dy, kernels)
     dx, x, hidden, u = (pixels(t) for t in (dx, x, kept.hidden, kept.u))
     du = torch.empty_like(dv)
-    kernels.fourier_backward(du, matrix(grads.unit), None, u, matrix(weights.unit), None, dv)
-    _through_relu(du.add_(dv), u)
-    kernels.pointwise_backward([Term(dx, grads.conv1)], [Term(x, weights.conv1)], du)
+    kernels.fourier_backward(du, matrix(grads.unit), None, u, matrix(weights.unit), None, True, dv)
+    _through_relu(du, u)
+    wide, narrow = _convolutions(kernels, "conv3x3"), _convolutions(kernels, "pointwise")
+    narrow.pointwise_backward([Term(dx, grads.conv1)], [Term(x, weights.conv1)], du)
     dx += ds
-    kernels.conv3x3_backward(grads.second.flatten(2), grads.second_bias, hidden, ds)
-    input_gradient(dhidden := torch.empty_like(ds), ds, weights.second, None, kernels)
+    wide.conv3x3_backward(grads.second.flatten(2), grads.second_bias, hidden, ds)
+    input_gradient(dhidden := torch.empty_like(ds), ds, weights.second, None, wide)
     _through_relu(dhidden, hidden)
-    kernels.conv3x3_backward(grads.first.flatten(2), grads.first_bias, x, dhidden)
-    input_gradient(dx, dhidden, weights.first, dx, kernels)
+    wide.conv3x3_backward(grads.first.flatten(2), grads.first_bias, x, dhidden)
+    input_gradient(dx, dhidden, weights.first, dx, wide)
 
 
 @_fft_conv_block.gradient()
@@ -187,23 +218,6 @@ def _gradient(
 ) -> Gradients:
     kept = kept if keep else _fft_conv_block(route, x, weights, True).kept
     return _fft_conv_block_backward(route, x, weights, kept, dy)
-
-
-def _last_matrices(means: Tensor, conv2: Tensor, conv3: Tensor, eca: Tensor) -> Tensor:
-    """(batch, C, C + C / 2)"""
-    spatial, spectral = matrix(conv3).chunk(2, dim=1)
-    folded = (spectral @ matrix(conv2)).expand(means.shape[0], -1, -1)
-    return torch.cat([spatial * _gate(means, eca)[:, None], folded], 2)
-
-
-def _around_the_fourier_kernel(x: Tensor, weights: Weights, backend: str) -> Tensor:
-    first, first_bias, second, second_bias, conv1, unit, *last = weights
-    s = conv3x3(x, first, first_bias, relu=True, prefer=backend)
-    s = conv3x3(s, second, second_bias, residual=x, prefer=backend)
-    u = pointwise(x, conv1, relu=True, prefer=backend)
-    v = fourier.fourier_unit(u, unit, backend=backend).add_(u)
-    matrices = in_full_precision(_last_matrices, s.mean((2, 3), dtype=torch.float32), *last)
-    return pointwise(s, matrices, other=v, prefer=backend).to(x.dtype)
 
 
 def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) -> Tensor:
@@ -225,11 +239,8 @@ def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) 
     ordered = Weights(*found)
     if not are_tensors(x, *ordered):
         _check(x, ordered)
-    backend = backends.choose(Kernels.fourier_forward.__name__, x, backend)
-    if backends.has_kernel(backend, _fft_conv_block.kernel):
-        route = _fft_conv_block.choose(x, backend)
+    route = _fft_conv_block.choose(x, backend)
+    if not route.is_reference:
         return _fft_conv_block(route, x, ordered, needs_grad(x, *ordered)).y
     _check(x, ordered)
-    if backend == backends.REFERENCE:
-        return in_full_precision(reference.fft_conv_block, x, *ordered).to(x.dtype)
-    return _around_the_fourier_kernel(x, ordered, backend)
+    return in_full_precision(reference.fft_conv_block, x, *ordered).to(x.dtype)

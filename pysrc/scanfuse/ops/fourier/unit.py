@@ -1,11 +1,12 @@
 """The Fourier unit. Its spectrum is mixed where the transform leaves it, and is not kept."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from scanfuse.backends.gpu.fourier import GpuFourier
 from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import are_tensors, check, check_map, check_matrix
 from scanfuse.dispatch.layout import matrix, new_map, pixels
@@ -32,12 +33,26 @@ def multiply_adds(shape: Sequence[int], weight: Tensor) -> int:
     return batch * (mix + round(transform * (channels + weight.shape[0] // 2)))
 
 
+def new_transformed(kernels: Kernels, like: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    """A map in the transforms' own layout: planes for cuFFT, and else channels-last."""
+    if isinstance(kernels, GpuFourier):
+        return like.new_empty(like.shape[0], channels, *like.shape[2:], dtype=dtype)
+    return new_map(like, channels, dtype)
+
+
+def fill(y: Tensor, kernel: Callable[..., None], *arguments: object) -> None:
+    """By a kernel that may point its result at other memory."""
+    kernel(view := pixels(y), *arguments)
+    if view.untyped_storage() is not y.untyped_storage():
+        y.set_(view.movedim(3, 1))
+
+
 @register(Kernels.fourier_forward, lambda x, weight: multiply_adds(x.shape, weight))
 def _fourier_unit(
     kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Iterator[Tensor]:
-    yield (y := new_map(x, _check(x, weight, bias)))
-    kernels.fourier_forward(pixels(y), pixels(x), matrix(weight), bias)
+    yield (y := new_transformed(kernels, x, _check(x, weight, bias), x.dtype))
+    fill(y, kernels.fourier_forward, pixels(x), matrix(weight), bias, False)
 
 
 @_fourier_unit.backward(Kernels.fourier_backward)
@@ -46,11 +61,11 @@ def _fourier_unit_backward(
 ) -> Iterator[Gradients]:
     outputs = _check(x, weight, bias)
     check("dy", dy, (x.shape[0], outputs, *x.shape[2:]), like=x)
-    dx, dweight = new_map(x, x.shape[1]), torch.empty_like(weight)
+    dx, dweight = new_transformed(kernels, x, x.shape[1], x.dtype), torch.empty_like(weight)
     dbias = None if bias is None else torch.empty_like(bias)
     yield dx, dweight, dbias
     inputs = pixels(x), matrix(weight), bias
-    kernels.fourier_backward(pixels(dx), matrix(dweight), dbias, *inputs, pixels(dy))
+    fill(dx, kernels.fourier_backward, matrix(dweight), dbias, *inputs, False, pixels(dy))
 
 
 @_fourier_unit.gradient()
@@ -73,7 +88,7 @@ def fourier_unit(
         backend: "reference", "cpu", "triton" or "cuda"; the best for the device if None.
 
     Returns:
-        (batch, C_out, H, W), in x's dtype.
+        (batch, C_out, H, W), in x's dtype. On a GPU it is contiguous, as cuFFT leaves it.
     """
     if not are_tensors(x, weight, bias):
         _check(x, weight, bias)

@@ -1,28 +1,36 @@
 """The registered ops that stream MambaSR's head: each is one pass over the output pixels.
 
-A pixel starts with 4·C + 5 inputs: its four cells' weighted features, its offsets dy−, dy+, dx−
-and dx+, and a 1. A stage is a matrix, (1 or batch, inputs, width). Each but the last appends its
-GELU to the inputs. The CPU has a kernel for a pass. Elsewhere, and for gradients, a pass runs in
-PyTorch on bands of rows that fit a memory budget.
+A pixel starts with its first 4·C + 5 inputs (see `inputs`). Each stage but the last appends its
+GELU to those, and its width is a multiple of 16. Without a kernel a pass runs in PyTorch, on bands
+of rows that fit a memory budget. For gradients each band runs again, on the ops of `stages` where
+those have kernels.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.backends.signatures import Axis, Kernels
+from scanfuse import backends
+from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import check, check_map, check_positive
 from scanfuse.dispatch.gradients import recomputed
 from scanfuse.dispatch.layout import pixels
-from scanfuse.dispatch.registry import Gradients, refuse_second_derivative, register
-from scanfuse.reference.head import STD_EPS, corner_weights, neighbours
-
-ALIGN = 16  # a stage's width, and in the last one of `moments` each k and v, is a multiple of this
-EXTRA_INPUTS = 5
-_FLOAT = (torch.float32,)
+from scanfuse.dispatch.registry import Gradients, Route, refuse_second_derivative, register
+from scanfuse.ops.conv.pointwise import pointwise
+from scanfuse.ops.head.inputs import ALIGN, EXTRA_INPUTS, head_inputs
+from scanfuse.ops.head.stages import (
+    FLOAT,
+    check_stage,
+    moments_of,
+    moments_shape,
+    stage_gelu,
+    stage_moments,
+)
+from scanfuse.reference.head import corner_weights, neighbours
 
 
 class Extent(NamedTuple):
@@ -31,14 +39,10 @@ class Extent(NamedTuple):
     budget: int  # in bytes, per band
 
 
-def aligned(count: int) -> int:
-    return (count + ALIGN - 1) // ALIGN * ALIGN
-
-
-def _axis(features: Tensor, axis: int, size: int, outputs: range | None = None) -> Axis:
-    first, end = (0, size) if outputs is None else (outputs.start, outputs.stop)
-    positions = torch.arange(first, end, device=features.device)
-    return Axis(*neighbours(positions, features.shape[axis], size, torch.float32))
+def _positions(features: Tensor, size: Extent, band: range | None) -> tuple[Tensor, Tensor]:
+    first, end = (0, size.height) if band is None else (band.start, band.stop)
+    device = features.device
+    return torch.arange(first, end, device=device), torch.arange(size.width, device=device)
 
 
 def _bands(size: Extent, batch: int, stages: Sequence[Tensor]) -> Iterator[range | None]:
@@ -56,7 +60,9 @@ def _last_stage(
 ) -> Tensor:
     """(batch, pixels of the band, width), before any activation."""
     batch, channels, height, width = features.shape
-    (rows, dy), (columns, dx) = _axis(features, 2, size[0], band), _axis(features, 3, size[1])
+    y, x = _positions(features, size, band)
+    rows, dy = neighbours(y, height, size.height, torch.float32)
+    columns, dx = neighbours(x, width, size.width, torch.float32)
     if band is not None:
         top = max(0, band.start * height // size[0] - 1)
         features, rows = features[:, :, top : band.stop * height // size[0] + 3], rows - top
@@ -79,13 +85,22 @@ def _last_stage(
     return values
 
 
-def band_moments(values: Tensor, heads: int, depth: int) -> Tensor:
-    """Of (batch, pixels, width) values. It is fastest where the pixels are contiguous."""
-    kv = values.mT.unflatten(1, (heads, 2, aligned(depth)))[:, :, :, :depth]
-    variance = (kv * kv).sum(3, keepdim=True).clamp(min=1e-30) / (depth - 1)
-    units = kv * (variance.sqrt() + STD_EPS).reciprocal()
-    k, v = units.unbind(2)
-    return torch.cat([k @ v.mT, units.sum(4)], 2)
+def _last_inputs(
+    route: Route, features: Tensor, stages: Sequence[Tensor], size: Extent, band: range | None
+) -> tuple[Tensor, Tensor]:
+    """The band's map for the last stage; and that stage, with zeros for the map's padding."""
+    y, x = _positions(features, size, band)
+    shape, given = (features.shape[0], *y.shape, size.width), 4 * features.shape[1] + EXTRA_INPUTS
+    sizes = torch.cat([y.new_full((1,), side) for side in size[:2]]).expand(shape[0], 2)
+    inputs = head_inputs(route, features, y[:, None].expand(shape), x.expand(shape), sizes)
+    zeros = stages[0].new_zeros(1, inputs.shape[1] - given, 1)
+    *hidden, last = (
+        torch.cat([s[:, :given], zeros.expand(s.shape[0], -1, s.shape[2]), s[:, given:]], 1)
+        for s in stages
+    )
+    for stage in hidden:
+        inputs = torch.cat([inputs, stage_gelu(route, inputs, stage)], 1)
+    return inputs, last
 
 
 def _band_output(values: Tensor, weight: Tensor, bias: Tensor, width: int) -> Tensor:
@@ -98,9 +113,7 @@ def _check(features: Tensor, stages: Sequence[Tensor], size: Extent) -> None:
         check_positive(name, count)
     inputs = 4 * features.shape[1] + EXTRA_INPUTS
     for stage in stages:
-        shapes = (1, inputs, "width"), (features.shape[0], inputs, "width")
-        check("a stage", stage, *shapes, like=features, dtypes=_FLOAT)
-        if stage.shape[2] == 0 or stage.shape[2] % ALIGN:
+        if check_stage("a stage", stage, inputs, features) % ALIGN:
             raise ValueError(f"a stage's width must be a multiple of {ALIGN}, got {stage.shape[2]}")
         inputs += stage.shape[2]
 
@@ -133,21 +146,15 @@ def head_moments(
     depth: int,
     size: Extent,
 ) -> Iterator[Tensor]:
-    """The last stage holds each head's centred k and v. Divides each by its deviation, and returns
-    (batch, heads, depth + 2, depth): the rows of Σ kᵀv, then Σ k and Σ v."""
+    """As `stage_moments` has them, of the last stage."""
     stages, batch = _present(hidden, last), features.shape[0]
     _check(features, stages, size)
-    if heads < 1 or depth < 2 or last.shape[2] != 2 * heads * aligned(depth):
-        raise ValueError(
-            f"last must hold k and v for {heads} heads of {depth}, got {last.shape[2]}"
-        )
-    yield (moments := last.new_zeros(batch, heads, depth + 2, depth))
+    yield (moments := last.new_empty(moments_shape(batch, last.shape[2], heads, depth)))
     if kernels.has("head_moments"):
-        axes = _axis(features, 2, size.height), _axis(features, 3, size.width)
-        kernels.head_moments(moments, pixels(features), *axes, stages)
+        kernels.head_moments(moments, pixels(features), stages, *size)
     else:
         wide, bands = features.float(), _bands(size, batch, stages)
-        parts = [band_moments(_last_stage(wide, stages, size, b), heads, depth) for b in bands]
+        parts = [moments_of(_last_stage(wide, stages, size, b), heads, depth) for b in bands]
         torch.sum(torch.stack(parts), 0, out=moments)
 
 
@@ -167,13 +174,14 @@ def head_output(
 ) -> Iterator[Tensor]:
     """`GELU(last stage) @ weight + bias`, as a float32 image."""
     _check(features, stages, size)
-    check("weight", weight, (stages.last.shape[2], "colours"), like=features, dtypes=_FLOAT)
+    check("weight", weight, (stages.last.shape[2], "colours"), like=features, dtypes=FLOAT)
     check_positive("the number of colours", weight.shape[1])
-    check("bias", bias, (weight.shape[1],), like=features, dtypes=_FLOAT)
+    check("bias", bias, (weight.shape[1],), like=features, dtypes=FLOAT)
     yield (image := weight.new_empty(features.shape[0], weight.shape[1], size.height, size.width))
     if kernels.has("head_output"):
-        axes = _axis(features, 2, size.height), _axis(features, 3, size.width)
-        kernels.head_output(pixels(image), pixels(features), *axes, list(stages), weight, bias)
+        kernels.head_output(
+            pixels(image), pixels(features), list(stages), weight, bias, size.budget
+        )
     else:
         wide = features.float()
         for band in _bands(size, features.shape[0], stages):
@@ -185,17 +193,29 @@ def _rows(image: Tensor, band: range | None) -> Tensor:
     return image if band is None else image.narrow(2, band.start, len(band))
 
 
-def _summed(parts: Iterator[Gradients]) -> Gradients:
+def _by_band(
+    route: Route,
+    fused: Callable[..., Tensor],
+    plain: Callable[..., Tensor],
+    tensors: Sequence[Tensor | None],
+    bands: Iterator[range | None],
+    dy_of: Callable[[range | None], Tensor],
+) -> Gradients:
+    """The sum of each band's gradients. Both forms of a pass take a band, and then the tensors."""
     if torch.is_grad_enabled():
         refuse_second_derivative()
-    total = next(parts)
-    for grads in parts:
-        total = [a if a is None or b is None else a + b for a, b in zip(total, grads, strict=True)]
+    is_fused = backends.has_kernel(route.backend, Kernels.stage_gelu.__name__)
+    total: Gradients = [None] * len(tensors)
+    for band in bands:
+        run = functools.partial(fused if is_fused else plain, band)
+        grads = recomputed(run, tensors, dy_of(band), widened=not is_fused)
+        total = [b if a is None or b is None else a + b for a, b in zip(total, grads, strict=True)]
     return total
 
 
 @head_moments.gradient()
 def _moments_gradient(
+    route: Route,
     features: Tensor,
     hidden: Tensor | None,
     last: Tensor,
@@ -204,24 +224,35 @@ def _moments_gradient(
     size: Extent,
     dy: Tensor,
 ) -> Gradients:
-    def of_band(band: range | None) -> Gradients:
-        def run(features: Tensor, *stages: Tensor | None) -> Tensor:
-            return band_moments(_last_stage(features, _present(*stages), size, band), heads, depth)
+    def fused(band: range | None, features: Tensor, *stages: Tensor | None) -> Tensor:
+        x, stage = _last_inputs(route, features, _present(*stages), size, band)
+        return stage_moments(route, x, stage, None, heads, depth)
 
-        return recomputed(run, (features, hidden, last), dy)
+    def plain(band: range | None, features: Tensor, *stages: Tensor | None) -> Tensor:
+        return moments_of(_last_stage(features, _present(*stages), size, band), heads, depth)
 
-    return _summed(map(of_band, _bands(size, features.shape[0], _present(hidden, last))))
+    bands = _bands(size, features.shape[0], _present(hidden, last))
+    return _by_band(route, fused, plain, (features, hidden, last), bands, lambda _: dy)
 
 
 @head_output.gradient()
 def _output_gradient(
-    features: Tensor, stages: Stages, weight: Tensor, bias: Tensor, size: Extent, dy: Tensor
+    route: Route,
+    features: Tensor,
+    stages: Stages,
+    weight: Tensor,
+    bias: Tensor,
+    size: Extent,
+    dy: Tensor,
 ) -> Gradients:
-    def of_band(band: range | None) -> Gradients:
-        def run(features: Tensor, *rest: Tensor) -> Tensor:
-            *stages, weight, bias = rest
-            return _band_output(_last_stage(features, stages, size, band), weight, bias, size.width)
+    def fused(band: range | None, features: Tensor, *rest: Tensor) -> Tensor:
+        *stages, weight, bias = rest
+        hidden = stage_gelu(route, *_last_inputs(route, features, stages, size, band))
+        return pointwise(hidden, weight.T, bias, prefer=route.backend)
 
-        return recomputed(run, (features, *stages, weight, bias), _rows(dy, band))
+    def plain(band: range | None, features: Tensor, *rest: Tensor) -> Tensor:
+        *stages, weight, bias = rest
+        return _band_output(_last_stage(features, stages, size, band), weight, bias, size.width)
 
-    return _summed(map(of_band, _bands(size, features.shape[0], stages)))
+    tensors, bands = (features, *stages, weight, bias), _bands(size, features.shape[0], stages)
+    return _by_band(route, fused, plain, tensors, bands, functools.partial(_rows, dy))

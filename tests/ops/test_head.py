@@ -1,0 +1,101 @@
+import pytest
+import torch
+
+import scanfuse as sf
+from scanfuse.dispatch import precision
+from scanfuse.dispatch.registry import OPS
+from scanfuse.measure import check, samples
+from scanfuse.ops.head import inputs, stages
+from tests.ops.recording import registered_calls
+from tests.oracle import TF32_EPS, Oracle
+from tests.support import assert_close, assert_matches, changed, needs, poisoned_memory
+
+FEW = (1, 5, 3, 4)
+
+
+def assert_output_matches(variant, call):
+    with poisoned_memory():
+        (found,) = changed(needs(variant, call), lambda t: t.to(variant.device)).run()
+    assert_close(found, changed(call, torch.Tensor.double).run()[0])
+
+
+@pytest.mark.parametrize("scale", [0.4, 1, (1.5, 4)], ids=str)
+def test_any_scale(variant, scale):
+    assert_matches(variant, needs(variant, samples.streamed_head(FEW, scale)))
+
+
+@pytest.mark.large
+def test_a_large_scale(variant):
+    assert_matches(variant, needs(variant, samples.streamed_head(FEW, 30)))
+
+
+@pytest.mark.parametrize(("scale", "budget"), [(1.5, 1), (3.4, 1), (7, 150_000)])
+def test_bands_under_a_budget(variant, scale, budget):
+    assert_output_matches(variant, samples.streamed_head((1, 5, 3, 3), scale, budget=budget))
+
+
+def test_gradients_in_bands(variant):
+    assert_matches(variant, needs(variant, samples.streamed_head((2, 4, 2, 3), 1, budget=1)))
+
+
+@pytest.mark.parametrize("budget", [1, 200_000, 1 << 30])
+def test_without_a_kernel_under_any_budget(budget, monkeypatch):
+    monkeypatch.setattr(sf.backends, "choose", lambda *_, **__: "reference")
+    assert_matches(check.Variant("cpu"), samples.streamed_head(budget=budget))
+
+
+@pytest.mark.parametrize(("width", "heads"), [(10, 5), (40, 2), (80, 2), (144, 9), (70, 1)])
+def test_any_depth_and_number_of_heads(variant, width, heads):
+    assert_output_matches(variant, samples.streamed_head(FEW, width=width, heads=heads))
+    assert_matches(variant, needs(variant, samples.head_at_queries(FEW, 9, width, heads)))
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("operands", ["tf32", torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("draw", [samples.streamed_head, samples.head_at_queries])
+def test_narrow_products_err_at_most_twice_as_much(variant, draw, operands, monkeypatch):
+    if variant.backend != "triton":
+        pytest.skip("only Triton narrows the head's products")
+    call, eps = draw((1, 32, 3, 4), width=128, heads=8), TF32_EPS
+    if operands == "tf32":
+        monkeypatch.setattr(precision, "operands", lambda *_: "tf32")
+    else:
+        call, eps = changed(call, lambda t: t.to(operands)), torch.finfo(operands).eps
+    found = check.results(call, lambda t: t.to(variant.device))
+    assert not Oracle(call, eps=eps).faults(found, call.tolerance, [operands])
+
+
+def test_an_axis_of_millions_of_cells(variant):
+    """There the rule's nudge of 5e-7 per cell moves a pixel by a whole cell."""
+    features, sizes = torch.randn(1, 1, 1, 2_500_001), torch.tensor([[3, 9_000_007]])
+    y, x = torch.tensor([[[0, 1, 2, 2]]]), torch.tensor([[[0, 4_000_001, 8_999_999, 9_000_006]]])
+    expected = inputs._in_pytorch(features.double(), y, x, sizes)
+    given = [t.to(variant.device) for t in (features, y, x, sizes)]
+    found = inputs.head_inputs(stages.choose_route(given[0]), *given)
+    assert_close(found[:, :11], expected)
+    assert not found[:, 11:].any()
+
+
+def test_a_pixel_outside_the_output_reads_the_nearest_cell(variant):
+    """On a GPU the model's check of its queries runs beside this, and cannot stop it."""
+    features, sizes = torch.arange(1.0, 7).view(1, 1, 2, 3), torch.tensor([[4, 6]])
+    y, x = torch.tensor([[[-9, 10**9]]]), torch.tensor([[[10**9, -9]]])
+    given = [t.to(variant.device) for t in (features, y, x, sizes)]
+    found = inputs.head_inputs(stages.choose_route(given[0]), *given)
+    assert_close(found[0, :4, 0].sum(0), torch.tensor([3.0, 4.0]))
+
+
+@pytest.mark.kernels_only
+def test_the_ops_that_only_a_gpu_has(variant):
+    """Queries reach them all, and each checks its own arguments."""
+    call = samples.head_at_queries(FEW, 4)
+    call.family = "stage_gelu"
+    needs(variant, call)
+    found = dict(registered_calls(lambda: check.results(call, lambda t: t.to(variant.device))))
+    own = [name for name in OPS if name.startswith(("stage_", "head_inputs"))]
+    for overload in (OPS[name].overload for name in own):
+        arguments = found[overload]
+        for i in (i for i, argument in enumerate(arguments) if torch.is_tensor(argument)):
+            for wrong in (arguments[i].to(torch.int16), arguments[i][None]):
+                with pytest.raises((ValueError, TypeError), match=" must "):
+                    overload(*arguments[:i], wrong, *arguments[i + 1 :])

@@ -1,0 +1,1 @@
+"""MambaSR's head."""
