@@ -1,3 +1,6 @@
+import math
+from fractions import Fraction
+
 import pytest
 import torch
 
@@ -74,6 +77,9 @@ def test_an_axis_of_millions_of_cells(variant):
     found = inputs.head_inputs(stages.choose_route(given[0]), *given)
     assert_close(found[:, :11], expected)
     assert not found[:, 11:].any()
+    t = Fraction(2 * 4_000_001 + 1, 2) * 2_500_001 / 9_000_007
+    cell = math.floor(t - Fraction(1, 2) + Fraction(5 * 2_500_001, 10**7))
+    assert found[0, 6, 0, 1].item() == pytest.approx(2 * (t - cell - Fraction(1, 2)))
 
 
 def test_a_pixel_outside_the_output_reads_the_nearest_cell(variant):

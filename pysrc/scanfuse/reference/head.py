@@ -35,7 +35,7 @@ def neighbours(i: Tensor, n: Any, m: Any, dtype: torch.dtype) -> tuple[Tensor, T
     In integers, so that it is exact at any size: output i sits at (2i + 1)·n / 2m.
     """
     twice = (2 * i + 1) * n
-    both = [((twice + side * m) * 10**6 + n * m) // (2 * 10**6 * m) for side in (-1, 1)]
+    both = [(twice + side * m + n * m // 10**6) // (2 * m) for side in (-1, 1)]
     cells = [j.clamp(0, n - 1) for j in both]
     offsets = [(twice - (2 * j + 1) * m).to(dtype) / m for j in cells]
     return torch.stack(cells, -1), torch.stack(offsets, -1)
