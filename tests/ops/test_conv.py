@@ -1,7 +1,5 @@
 """The gated FFN and the internal ops, at widths that take their other paths."""
 
-import sys
-
 import pytest
 import torch
 
@@ -20,12 +18,9 @@ def test_gated_ffn(variant, channels, settings):
 
 
 @pytest.mark.parametrize("draw", [samples.gated_ffn, samples.depthwise_silu])
-def test_in_bands(variant, draw, monkeypatch):
-    call = needs(variant, draw((1, 65, 35, 2), 5))
-    if variant.backend == "triton":
-        sf.backends.kernels("triton")
-        monkeypatch.setattr(sys.modules["scanfuse._triton.conv.depthwise"], "BAND_VALUES", 1)
-    assert_matches(variant, call)
+def test_items_across_strips_and_walks(variant, draw):
+    """On a GPU, the third item lies in two strips, and a program goes from one into the next."""
+    assert_matches(variant, needs(variant, draw((3, 5, 8, 12), 5)))
 
 
 @pytest.mark.large

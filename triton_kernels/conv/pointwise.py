@@ -4,7 +4,7 @@ A program takes a block of one item's pixels and up to 128 output channels, whic
 while it walks along the input channels. Two terms of one map read it once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,6 +17,16 @@ from ..core.sums import Sum, add_up, gated, outer_sums
 from ..core.tiles import dot_side, fixed, launch, read_matrix, read_vector, write
 
 WIDEST = 128  # of a program's outputs
+
+
+class Term(NamedTuple):
+    """As in scanfuse.backends.signatures."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None = None
+    by_channel: Tensor | None = None
+    by_pixel: Tensor | None = None
 
 
 @triton.jit
@@ -39,14 +49,16 @@ def _add_terms(
     width: tl.tensor,
     o: tl.tensor,
     OUTPUTS: tl.constexpr,
-    C: tl.constexpr,
+    SIZES: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> tl.tensor:
-    """`twin` is another term of the same map, or None."""
+    """`twin` is another term of the same map, or None. SIZES has the weight's inputs and the
+    map's channels, which may be padded with zeros."""
+    C: tl.constexpr = SIZES[0]
     DEPTH: tl.constexpr = 16 if C <= 16 else 32
     for first in range(0, C, DEPTH):
         c = first + tl.arange(0, DEPTH)
-        x = read_pixels(term.x, pixels, c, C)
+        x = read_pixels(term.x, pixels, c, SIZES[1])
         matrix = tl.trans(_matrix(term.weight, pixels[0], o, c, (OUTPUTS, C)))
         total = dot(gated(x, term, pixels, width, c, C), matrix, OPERANDS, total)
         if twin is not None:
@@ -113,6 +125,10 @@ def _passed(term: Any) -> Any:
     return term and term._replace(x=aligned(term.x), weight=fixed(term.weight))
 
 
+def _sizes(term: Any) -> tuple[int, int]:
+    return term.weight.shape[1 + (term.weight.ndim == 3)], term.x.shape[3]
+
+
 def tiling(outputs: int, operands: str) -> tuple[int, int]:
     """A program's pixels and output channels."""
     block = dot_side(outputs, WIDEST // 2 if operands == "float32" else WIDEST)
@@ -130,7 +146,7 @@ def pointwise(
     if outputs > block and _is_same(out, first.x):  # another program would overwrite it
         first = first._replace(x=first.x.clone())
     programs = batch * triton.cdiv(height * width, pixels) * triton.cdiv(outputs, block)
-    sizes = height, width, outputs, first.x.shape[3], second and second.x.shape[3], pixels, block
+    sizes = height, width, outputs, _sizes(first), second and _sizes(second), pixels, block
     tensors = aligned(out), *map(_passed, (first, twin, second)), aligned(residual)
     launch(_pointwise_kernel, programs, *tensors, *sizes, relu, operands)
 
@@ -217,7 +233,7 @@ def _input_gradient(grads: list[Any], terms: list[Any], dy: Tensor, operands: st
     if len(terms) == 1 and not is_gated:
         weight = terms[0].weight
         weight = weight.mT if weight.ndim == 3 else weight.transpose(0, 1)
-        pointwise(dx, [type(terms[0])(dy, weight)], None, False, operands)
+        pointwise(dx, [Term(dy, weight)], None, False, operands)
         return []
     channels, pixels = dx.shape[3], 64
     blocks, sums = triton.cdiv(height * width, pixels), []
@@ -229,7 +245,7 @@ def _input_gradient(grads: list[Any], terms: list[Any], dy: Tensor, operands: st
             sums.append((grad.by_channel, parts))
         given += (
             _passed(term._replace(x=None, bias=None)),
-            type(grad)(None, None, None, parts, grad.by_pixel),
+            Term(None, None, None, parts, grad.by_pixel),
         )
     tensors = *map(aligned, (dx, terms[0].x, dy)), *(*given, None, None)[:4]
     sizes = height, width, outputs, channels, pixels, dot_side(channels, 64)

@@ -15,13 +15,20 @@ SIDES = ("height", "width", "jobs")
 
 
 def aligned(x: Tensor | None) -> Any:
-    """A map. Triton by itself loads vectors only where the strides are multiples of 16, so for
-    widths such as 180 the tuple also says what they are multiples of: twice, as a spectrum's
-    has six entries."""
-    if (found := strided(x)) is None:
+    """A map, and two facts that make its addresses cheap: what its pixels' offsets are multiples
+    of, which Triton itself sees only for 16; and whether 32 bits hold them."""
+    if x is None:
         return None
-    joint = found[1] | found[2] | found[3] | 16
-    return found if (step := joint & -joint) in (1, 16) else (*found, *[tl.constexpr(step)] * 2)
+    found: Any = strided(x)
+    item, row, column = found[1:4]
+    joint, size = item | row | column | 16, x.untyped_storage().nbytes() // x.itemsize
+    return *found, tl.constexpr(joint & -joint), tl.constexpr(size < 2**31)
+
+
+@triton.jit
+def quotient(count: tl.tensor, by: tl.tensor) -> tl.tensor:
+    """Neither is negative, which saves half the instructions."""
+    return (count.to(tl.uint32) // tl.cast(by, tl.uint32)).to(tl.int32)
 
 
 @triton.jit
@@ -31,7 +38,8 @@ def pixel_block(
     """Each batch item has triton.cdiv(H·W, PIXELS) blocks."""
     per_item = tl.cdiv(height * width, PIXELS)
     p = block % per_item * PIXELS + tl.arange(0, PIXELS)
-    return block // per_item, p // width, p % width, p < height * width
+    row = quotient(p, width)
+    return block // per_item, row, p - row * width, p < height * width
 
 
 @triton.jit
@@ -44,11 +52,12 @@ def shifted(
 
 @triton.jit
 def pixel_starts(tensor: tl.tuple, pixels: tl.tuple) -> tl.tensor:
-    offsets = pixels[1].to(tl.int64) * tensor[2] + pixels[2].to(tl.int64) * tensor[3]
-    if len(tensor) == 7:
-        offsets = tl.multiple_of(offsets + tl.cast(pixels[0], tl.int64) * tensor[1], tensor[5])
-        starts = tensor[0] + offsets
+    if len(tensor) == 7:  # from `aligned`
+        INDEX: tl.constexpr = tl.int32 if tensor[6] else tl.int64
+        offsets = tl.cast(pixels[0], INDEX) * tensor[1] + pixels[1].to(INDEX) * tensor[2]
+        starts = tensor[0] + tl.multiple_of(offsets + pixels[2].to(INDEX) * tensor[3], tensor[5])
     else:
+        offsets = pixels[1].to(tl.int64) * tensor[2] + pixels[2].to(tl.int64) * tensor[3]
         starts = origin(tensor, (pixels[0],)) + offsets
     return starts[:, None]
 

@@ -57,6 +57,13 @@ def tight(tensor: tl.tuple) -> tl.tuple:
     return found
 
 
+@functools.cache
+def processors(device: torch.device) -> int:
+    """An H100's, where there is no GPU."""
+    is_gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 132
+
+
 def power_of_2(at_least: int) -> int:
     return 1 << (int(at_least) - 1).bit_length()
 
@@ -173,11 +180,6 @@ def read_matrix(
     return read(
         tensor, leading, rows, columns, (rows < height)[:, None] & (columns < width)[None, :]
     )
-
-
-def needs_exact_products(x: Tensor) -> bool:
-    """One TF32 product is as exact as half-precision data, or as the user has asked torch to be."""
-    return x.element_size() == 4 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
 @triton.jit

@@ -153,6 +153,8 @@ class DepthwiseWeights(NamedTuple):
 class Kernels:
     """A back end overrides those that it has."""
 
+    keeps_half = False  # whether a map between two kernels has its op's dtype, or is float32
+
     def __init__(self, operands: OperandRule) -> None:
         self.operands = operands
 
@@ -434,4 +436,4 @@ class Kernels:
         """With `dvalues`, a channels-last map, it reads the moments' gradient and fills that."""
 
 
-KERNEL_NAMES = frozenset(name for name in vars(Kernels) if name[0] != "_") - {"has"}
+KERNEL_NAMES = frozenset(name for name in vars(Kernels) if name[0] != "_") - {"has", "keeps_half"}

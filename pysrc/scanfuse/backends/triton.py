@@ -1,12 +1,12 @@
 """The Triton back end."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from scanfuse.backends.gpu import GpuKernels
-from scanfuse.backends.signatures import Term
+from scanfuse.backends.signatures import DepthwiseWeights, Norm, Operands, Term
 
 if TYPE_CHECKING:  # the same package, under its name in the source tree
     import triton_kernels as launchers
@@ -20,6 +20,8 @@ def _with_rule(launcher: Callable[..., None]) -> Callable[..., None]:
 
 
 class TritonKernels(GpuKernels):
+    keeps_half = True
+
     SCAN_STEPS = launchers.SCAN_STEPS
     scan_tiling = staticmethod(launchers.scan_tiling)
     scan_sweep = staticmethod(launchers.scan_sweep)
@@ -53,12 +55,30 @@ class TritonKernels(GpuKernels):
     def pointwise_backward(self, grads: list[Term], terms: list[Term], dy: Tensor) -> None:
         launchers.pointwise_backward(grads, terms, dy, self.operands(terms[0].x, "conv"))
 
-    depthwise_forward = staticmethod(launchers.depthwise_forward)
-    depthwise_backward = staticmethod(launchers.depthwise_backward)
+    def _depthwise_operands(self, x: Tensor, weights: DepthwiseWeights) -> Operands:
+        """A state-space layer opens with a Linear, and the gated FFN with a convolution."""
+        return self.operands(x, "matmul" if weights.out_weight is None else "conv")
+
+    def depthwise_forward(
+        self, out: Tensor, x: Tensor, norm: Norm, weights: DepthwiseWeights, residual: bool
+    ) -> None:
+        operands = self._depthwise_operands(x, weights)
+        launchers.depthwise_forward(out, x, norm, weights, residual, operands)
+
+    def depthwise_backward(
+        self, dx: Tensor, grads: DepthwiseWeights, x: Tensor, weights: DepthwiseWeights, dy: Tensor
+    ) -> None:
+        operands = self._depthwise_operands(dy, weights)
+        launchers.depthwise_backward(dx, grads, x, weights, dy, operands)
 
     channel_norm = staticmethod(launchers.channel_norm)
     channel_norm_backward = staticmethod(launchers.channel_norm_backward)
-    norm_gate = staticmethod(launchers.norm_gate)
+
+    def norm_gate(self, out: Tensor, y: Tensor, x: Tensor, *rest: Any) -> None:
+        launchers.norm_gate(self.operands(x, "matmul"), out, y, x, *rest)
+
+    def norm_gate_backward(self, dy: Tensor, dx: Tensor, *rest: Any) -> None:
+        launchers.norm_gate_backward(self.operands(dx, "matmul"), dy, dx, *rest)
 
     head_inputs = staticmethod(launchers.head_inputs)
     head_inputs_backward = staticmethod(launchers.head_inputs_backward)

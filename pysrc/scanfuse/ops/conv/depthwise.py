@@ -73,7 +73,8 @@ def _depthwise_backward(
         if residual:
             dx += dy
     else:
-        normed, dnormed = (torch.empty_like(dx, dtype=torch.float32) for _ in range(2))
+        dtype = x.dtype if kernels.keeps_half else torch.float32
+        normed, dnormed = (torch.empty_like(dx, dtype=dtype) for _ in range(2))
         kernels.channel_norm(normed, x, norm)
         kernels.depthwise_backward(dnormed, dweights, normed, weights, dy)
         kernels.channel_norm_backward(dx, *dnorm, x, norm, dnormed, dy if residual else None)

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse import backends
 from scanfuse.backends.signatures import GateWeights, Kernels, Norm
 from scanfuse.dispatch.checks import check, check_beside, check_map, check_matrix
-from scanfuse.dispatch.gradients import gradients_like, recomputed
+from scanfuse.dispatch.gradients import gradients_like
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
 from scanfuse.dispatch.precision import in_full_precision
 from scanfuse.dispatch.registry import Gradients, Route, register
-from scanfuse.ops.conv.pointwise import pointwise
-from scanfuse.ops.norm.channel import channel_norm, check_norm
+from scanfuse.ops.norm.channel import check_norm
 from scanfuse.reference import norm as reference
 
 
@@ -77,19 +74,8 @@ def _norm_gate_backward(
 def _gradient(
     route: Route, scanned: Tensor, x: Tensor, weights: GateWeights, norm: Norm, dy: Tensor
 ) -> Gradients:
-    """Without a kernel it runs the steps again as separate ops, and differentiates those."""
-
-    def steps(y: Tensor, x: Tensor, shift: Tensor | None, *rest: Tensor) -> Tensor:
-        y = y if shift is None else y + shift[:, None, None]
-        normed = channel_norm(y, *rest[4:], centred=True, eps=norm.eps, prefer=route.backend)
-        gated = normed * F.silu(pointwise(x, *rest[:2], prefer=route.backend))
-        return pointwise(gated, *rest[2:4], prefer=route.backend)
-
-    if backends.has_kernel(route.backend, _norm_gate_backward.kernel):
-        dscanned, dx, *grads = _norm_gate_backward(route, scanned, x, weights, norm, dy)
-        return dscanned, dx, dy, *grads
-    found = recomputed(steps, (scanned, x, *weights, norm.weight, norm.bias), dy)
-    return *found[:2], dy, *found[2:]
+    dscanned, dx, *grads = _norm_gate_backward(route, scanned, x, weights, norm, dy)
+    return dscanned, dx, dy, *grads
 
 
 def norm_gate(
