@@ -8,7 +8,8 @@ from .cluster.steps import centroid_steps, centroid_steps_backward
 from .conv.depthwise_backward import depthwise_backward
 from .conv.depthwise_forward import depthwise_forward
 from .conv.pointwise import pointwise, pointwise_backward
-from .fourier import hermitian_step, spectral_product, spectral_weight_parts
+from .fourier.conv_block import finish_convolution, finish_with_gate
+from .fourier.unit import hermitian_step, spectral_product, spectral_weight_parts
 from .head.inputs import head_inputs, head_inputs_backward
 from .head.passes import head_moments, head_output, stage_gelu, stage_moments
 from .modulator import modulator_gates, modulator_gates_backward

@@ -290,6 +290,24 @@ class Kernels:
     ) -> None:
         """It fills dx as `fourier_forward` does its result."""
 
+    def finish_convolution(
+        self, out: Tensor, y: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, /
+    ) -> None:
+        """`relu(y + bias + residual)`, for cuDNN's result y. `out` may be the residual."""
+
+    def finish_with_gate(
+        self,
+        s: Tensor,
+        gate: Tensor,
+        means: Tensor,
+        y: Tensor,
+        bias: Tensor,
+        x: Tensor,
+        eca: Tensor,
+        /,
+    ) -> None:
+        """Fills `s = y + bias + x`, its channels' means and its ECA gate, both (batch, C)."""
+
     def depthwise_forward(
         self, out: Tensor, x: Tensor, norm: Norm, weights: DepthwiseWeights, residual: bool, /
     ) -> None: ...

@@ -31,14 +31,20 @@ class Library(Kernels):
     """As the block calls them: a term has no bias, no gate by pixel, and one weight for all items;
     and a ReLU follows no sum."""
 
+    def __init__(self, kernels: Kernels) -> None:
+        self.operands, self.kernels = kernels.operands, kernels
+
     def _narrowed(self, x: Tensor, *tensors: Tensor | None) -> list[Any]:
         operands = self.operands(x, "conv")
         dtype = torch.float32 if operands == "tf32" else getattr(torch, operands)
         return [t if t is None else t.to(dtype) for t in tensors]
 
-    def _convolve(self, like: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def convolve(
+        self, like: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """In the precision of the map `like`."""
         tensors = self._narrowed(like, x.movedim(3, 1), _square(weight), bias)
-        return F.conv2d(*tensors, padding="same").movedim(1, 3)
+        return F.conv2d(*tensors, padding=tensors[1].shape[2] // 2).movedim(1, 3)
 
     def _weight_gradient(self, like: Tensor, dweight: Tensor, x: Tensor, dy: Tensor) -> None:
         x, dy = self._narrowed(like, x.movedim(3, 1), dy.movedim(3, 1))
@@ -56,8 +62,11 @@ class Library(Kernels):
         relu: bool,
         flipped: bool,
     ) -> None:
-        y = self._convolve(x, x, weight.flip(2) if flipped else weight, bias)
-        _finish(out, y, residual, relu)
+        weight = weight.flip(2) if flipped else weight
+        if self.kernels.has("finish_convolution"):
+            self.kernels.finish_convolution(out, self.convolve(x, x, weight), bias, residual, relu)
+        else:
+            _finish(out, self.convolve(x, x, weight, bias), residual, relu)
 
     def conv3x3_backward(
         self, dweight: Tensor, dbias: Tensor | None, x: Tensor, dy: Tensor
@@ -69,13 +78,13 @@ class Library(Kernels):
     def pointwise(
         self, out: Tensor, terms: list[Term], residual: Tensor | None, relu: bool
     ) -> None:
-        y, *more = (self._convolve(terms[0].x, _gated(t.x, t), t.weight, None) for t in terms)
+        y, *more = (self.convolve(terms[0].x, _gated(t.x, t), t.weight) for t in terms)
         _finish(out, y, more[0] if more else residual, relu)
 
     def pointwise_backward(self, grads: list[Term], terms: list[Term], dy: Tensor) -> None:
         for grad, term in zip(grads, terms, strict=True):
             self._weight_gradient(terms[0].x, grad.weight, _gated(term.x, term), dy)
-            dgated = self._convolve(terms[0].x, dy, term.weight.transpose(0, 1), None)
+            dgated = self.convolve(terms[0].x, dy, term.weight.transpose(0, 1))
             if grad.by_channel is not None:
                 torch.sum(dgated * term.x, (1, 2), dtype=torch.float32, out=grad.by_channel)
             grad.x.copy_(_gated(dgated, term))

@@ -109,7 +109,7 @@ def _multiply_adds(x: Tensor, weights: Weights) -> int:
 
 
 def _convolutions(kernels: Kernels, name: str) -> Kernels:
-    return kernels if kernels.has(name) else Library(kernels.operands)
+    return kernels if kernels.has(name) else Library(kernels)
 
 
 def _new_branch(kernels: Kernels, x: Tensor) -> Tensor:
@@ -118,11 +118,22 @@ def _new_branch(kernels: Kernels, x: Tensor) -> Tensor:
     return fourier.new_transformed(kernels, x, x.shape[1] // 2, dtype)
 
 
-def _means(means: Tensor, s: Tensor, kernels: Kernels) -> None:
+def _spatial_branch(
+    s: Tensor, means: Tensor, hidden: Tensor, x: Tensor, weights: Weights, kernels: Kernels
+) -> Tensor:
+    """Fills the first three. Returns the gate."""
+    wide, second = _convolutions(kernels, "conv3x3"), weights.second.flatten(2)
+    wide.conv3x3(hidden, x, weights.first.flatten(2), weights.first_bias, None, True, False)
+    if kernels.has("finish_with_gate"):
+        y, gate = Library(kernels).convolve(x, hidden, second), torch.empty_like(means)
+        kernels.finish_with_gate(s, gate, means, y, weights.second_bias, x, weights.eca)
+        return gate
+    wide.conv3x3(s, hidden, second, weights.second_bias, x, False, False)
     if isinstance(kernels, GpuFourier):
         torch.mean(s, (1, 2), dtype=torch.float32, out=means)
     else:
         kernels.box_means(means[:, None, None], s, *regions(s.device, s.shape[1:3], 1).whole)
+    return _gate(means, weights.eca)
 
 
 def _means_backward(ds: Tensor, dmeans: Tensor, kernels: Kernels) -> None:
@@ -135,18 +146,16 @@ def _means_backward(ds: Tensor, dmeans: Tensor, kernels: Kernels) -> None:
 @register(Kernels.fourier_forward, _multiply_adds)
 def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -> Iterator[Result]:
     _check(x, weights)
-    first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
+    *_, conv1, unit, conv2, conv3, _ = weights
     batch, channels, *sides = x.shape
     y, means = new_map(x, channels), x.new_empty(batch, channels, dtype=torch.float32)
     if keep:
         maps = [new_map(x, channels) for _ in "hs"] + [_new_branch(kernels, x) for _ in "uv"]
     yield Result(y, Kept._make([*(maps if keep else [x.new_empty(0) for _ in "hsuv"]), means]))
-    wide, narrow = _convolutions(kernels, "conv3x3"), _convolutions(kernels, "pointwise")
+    narrow = _convolutions(kernels, "pointwise")
     hidden, s = maps[:2] if keep else (new_map(x, channels), y)  # s then becomes the result
     source, hidden, s = pixels(x), pixels(hidden), pixels(s)
-    wide.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
-    wide.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
-    _means(means, s, kernels)
+    gate = _spatial_branch(s, means, hidden, source, weights, kernels)
     if keep:
         u, v = maps[2:]
     elif isinstance(kernels, GpuFourier):
@@ -157,7 +166,7 @@ def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -
         u, v = halves.view(2, batch, *sides, -1).movedim(4, 2).unbind()
     narrow.pointwise(pixels(u), [Term(source, conv1)], None, True)
     fourier.fill(v, kernels.fourier_forward, pixels(u), matrix(unit), None, True)
-    terms = _last_terms(s, pixels(v), _gate(means, eca), conv3, _fold(conv2, conv3, narrow))
+    terms = _last_terms(s, pixels(v), gate, conv3, _fold(conv2, conv3, narrow))
     narrow.pointwise(pixels(y), terms, None, False)
 
 

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .cluster.products import Rule
-from .core.products import dot
-from .core.tiles import bare, dot_side, launch, loose, read_matrix, read_vector, tight
+from ..cluster.products import Rule
+from ..core.products import dot
+from ..core.tiles import bare, dot_side, launch, loose, read_matrix, read_vector, tight
 
 POINTS = tl.constexpr(64)
 EDGE_VALUES = tl.constexpr(256)

@@ -1,0 +1,1 @@
+"""The Fourier unit, and the FFT conv block around it."""
