@@ -12,7 +12,8 @@ import pytest
 
 from benchmarks.gpu.records import Records
 
-FIRST = "matches_float64", "test_golden", "test_on_gpu"
+# Each new shape and layout compiles kernels anew, and time may not suffice for all of them.
+FIRST, LAST = ("matches_float64", "test_golden", "test_on_gpu", "half_precision"), "test_properties"
 FAULTS = "illegal memory access", "misaligned address", "launch failure", "illegal instruction"
 FAULTS += "device-side assert", "operation not permitted when stream is capturing"
 
@@ -25,12 +26,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 class Reporter:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.records = config, Records(config.getoption("--records"))
-        self.counts = Counter[str]()
+        self.counts, self.collected = Counter[str](), 0
         self.failures: list[str] = []
         self.log = os.dup(sys.stderr.fileno())  # pytest captures the original
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items.sort(key=lambda item: [word not in item.nodeid for word in FIRST])
+        items.sort(key=lambda item: ([w not in item.nodeid for w in FIRST], LAST in item.nodeid))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.collected = len(session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self.collected = len(ids)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
@@ -52,7 +60,9 @@ class Reporter:
             self.failures.append(report.nodeid)
         elif not report.failed and (report.when == "call" or report.skipped):
             self.counts[report.outcome] += 1
-        self.records.write("tests", counts=self.counts, failures=self.failures)
+        left = max(0, self.collected - self.counts.total() - len(self.failures))
+        counts = {**self.counts, "failed": len(self.failures), "not reached": left}
+        self.records.write("tests", counts=counts, failures=self.failures)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:

@@ -47,8 +47,7 @@ def summary(folder: Path, jobs: Sequence[Job], optional: Sequence[Job]) -> tuple
     for job in (*jobs, *optional):
         tests = Records(folder / job.name).read().get("tests")
         if tests:
-            counts = tests["counts"] | {"failed": len(tests["failures"])}
-            found = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+            found = ", ".join(f"{count} {outcome}" for outcome, count in tests["counts"].items())
             lines += [f"{job.name}: {found} ({job.outcome})", *_some(tests["failures"])]
         elif job.outcome != PASSED:
             lines.append(f"{job.name}: {job.outcome}")

@@ -83,7 +83,7 @@ def test_failures_are_printed_and_the_other_tests_go_on(tmp_path):
     assert "assert (1 + 1) == 3" in ran.stderr and "in test_hangs" in ran.stderr
     assert "illegal memory access" in ran.stderr
     summary, is_sound = tables.summary(tmp_path, [jobs.Job("tests", [], outcome=jobs.LATE)], [])
-    assert summary.startswith("tests: 1 passed, 3 failed") and not is_sound
+    assert summary.startswith("tests: 1 passed, 3 failed, 0 not reached") and not is_sound
 
 
 def test_the_table_has_estimates_and_what_a_first_run_took(tmp_path):

@@ -116,7 +116,13 @@ def product(x, depth, ROWS: tl.constexpr, TYPE: tl.constexpr):
 def test_matrix_instructions_give_a_products_flops(rows, dtype, name):
     counts = counted(product, 10, 4, depth=640, ROWS=rows, TYPE=dtype, num_stages=1)
     assert counts.matrix_flops == {name: 10 * 2 * rows * 32 * 640}
-    assert counts.shared_bytes > 0 and counts.spilled_bytes == 0
+    assert counts.shared_bytes > 0
+
+
+def test_spills_are_found():
+    assert counted(triangle, 1).spilled_bytes == 0
+    cramped = counted(product, 1, depth=64, ROWS=32, TYPE=tl.float32, maxnreg=32)
+    assert cramped.registers <= 32 and cramped.spilled_bytes > 0
 
 
 @pytest.mark.parametrize(

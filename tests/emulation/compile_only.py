@@ -5,6 +5,7 @@
 Nothing is launched, so the tests' own verdicts mean nothing. The exit status is the compiler's.
 """
 
+import collections
 import contextlib
 import dataclasses
 import sys
@@ -17,17 +18,19 @@ from scanfuse import backends
 from scanfuse.measure import check
 from tests import support
 
-_seen, _faults = set(), []
+_seen, _faults = collections.defaultdict(set), []  # specialisations, by kernel
 
 
 def pytest_addoption(parser):
     parser.addoption("--compile-for", default="", help="targets, by commas; with none, it counts")
+    parser.addoption("--at-most", type=int, default=sys.maxsize, help="specialisations of a kernel")
 
 
-def _compile(kernel, arguments, targets):
+def _compile(kernel, arguments, targets, most):
     with triton_code.compiling_for("sm_90"):
         name = triton_code.specialisation(kernel, arguments)
-    for target in targets if name not in _seen else ():
+    seen = _seen[name.split()[0].removeprefix("scanfuse._triton.")]
+    for target in targets if name not in seen and len(seen) < most else ():
         try:
             fault = limits.misfit(kernel, arguments, target)
         except Exception as error:
@@ -35,7 +38,7 @@ def _compile(kernel, arguments, targets):
         if fault:
             _faults.append(fault)
             print(f"\n{name} for {target} {fault}", file=sys.__stdout__, flush=True)
-    _seen.add(name)
+    seen.add(name)
 
 
 def _without_an_oracle(*_, **__):
@@ -60,7 +63,10 @@ def pytest_configure(config):
 
     def launcher(kernel, _):
         return lambda *args, **named: _compile(
-            kernel, dict(zip(kernel.arg_names, args, strict=False)) | named, targets
+            kernel,
+            dict(zip(kernel.arg_names, args, strict=False)) | named,
+            targets,
+            config.getoption("--at-most"),
         )
 
     KernelInterface.__getitem__ = launcher
@@ -69,5 +75,7 @@ def pytest_configure(config):
 
 
 def pytest_sessionfinish(session):
-    print(f"\n{len(_seen)} specialisations were reached, with {len(_faults)} faults")
+    counts = collections.Counter({kernel: len(names) for kernel, names in _seen.items()})
+    print("", *(f"{count:6} {kernel}" for kernel, count in counts.most_common()), sep="\n")
+    print(f"{counts.total()} specialisations were reached, with {len(_faults)} faults")
     session.exitstatus = int(bool(_faults) or not _seen)

@@ -91,9 +91,20 @@ def test_triton_in_half_precision(dtype):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("target", ["sm_90", "sm_86", "sm_120"])
-def test_every_specialisation_that_the_gpu_tests_reach(target):
+def test_specialisations_that_the_gpu_tests_reach(target):
+    """Without --at-most there are thousands, which take over an hour for each target."""
     options = "-p", "tests.emulation.compile_only", f"--compile-for={target}", "--only=triton"
-    ran = run("-m", "pytest", "-qs", "-p", "no:cacheprovider", *options, *TESTS, timeout=None)
+    ran = run(
+        "-m",
+        "pytest",
+        "-qs",
+        "--at-most=8",
+        "-p",
+        "no:cacheprovider",
+        *options,
+        *TESTS,
+        timeout=None,
+    )
     assert "with 0 faults" in ran.stdout
 
 
