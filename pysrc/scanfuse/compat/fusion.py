@@ -1,6 +1,5 @@
 """Moves other projects' SS2D modules onto the 2D scan, where that changes nothing they compute."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -28,7 +27,7 @@ class Fusion:
         return "\n".join(lines)
 
 
-def _build(layer: nn.Module) -> Hashable:
+def _build(layer: nn.Module) -> tuple[object, ...]:
     """Equal for modules that differ only in their parameters' values, which need one comparison."""
     common, found = vars(nn.Module()), []
     for path, module in layer.named_modules():
@@ -64,7 +63,7 @@ def fuse(model: nn.Module) -> Fusion:
     module runs its own code again whenever a hook or an edit could tell the two apart.
     """
     report = Fusion()
-    verdicts: dict[Hashable, list[Rewrite] | str] = {}
+    verdicts: dict[tuple[object, ...], list[Rewrite] | str] = {}
     for name, layer in _modules(model):
         # Not hasattr, which a wrapper answers for the module inside it.
         if "A_logs" not in dir(layer) or isinstance(layer, ScanLayer):

@@ -256,7 +256,8 @@ class MambaSR(nn.Module):
         if weights := self._head.weights(self):
             detail = head_at(features, queries, size, _as_head(weights))
         else:
-            detail = self._plain_head(features, *queries[:, None].unbind(-1), size)[:, :, 0]
+            y, x = queries[:, None].unbind(-1)
+            detail = self._plain_head(features, y, x, size)[:, :, 0]
         grid = ((2 * queries + 1).to(detail.dtype) / size[:, None] - 1).flip(-1)[:, None]
         base = F.grid_sample(
             image.to(detail.dtype), grid, padding_mode="border", align_corners=False

@@ -26,10 +26,10 @@ ANCHORS = ("pooled", "sampled")
 
 def _diffuse_each_head(weights: Tensor, assignment: Assignment) -> Tensor:
     """(batch, heads·d, H, W)"""
-    heads = [
-        cluster_diffuse(own, Assignment(*[t if t is None else t[:, i, None] for t in assignment]))
-        for i, own in enumerate(weights.split(1, 1))
-    ]
+    heads, (scores, indices) = [], assignment
+    for i, own in enumerate(weights.split(1, 1)):
+        chosen = None if indices is None else indices[:, i, None]
+        heads.append(cluster_diffuse(own, Assignment(scores[:, i, None], chosen)))
     return torch.cat(heads, 1)
 
 

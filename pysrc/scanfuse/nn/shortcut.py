@@ -86,7 +86,7 @@ def _change(part: _Part, module: Any) -> str | None:
     for key, value in part.settings:
         if getattr(module, key, None) != value:
             return f"has another {key}"
-    if part.length >= 0 and len(module) != part.length:
+    if part.length >= 0 and len(getattr(module, CHILDREN)) != part.length:
         return "has another number of modules"
     if part.bias is None:
         return None
