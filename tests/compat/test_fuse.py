@@ -264,7 +264,7 @@ def test_the_comparison_reaches_no_hook():
     layer.Ds.register_hook(lambda _: seen.append("gradient"))
     with all_modules.register_module_forward_pre_hook(lambda *_: seen.append("global")):
         assert sf.compat.fuse(layer).fused == [""] and seen == []
-        layer(torch.randn(1, 3, 4, 8)).sum().backward()
+        layer(torch.randn(1, 3, 4, 8).requires_grad_()).sum().backward()
     assert set(seen) == {"forward", "backward", "gradient", "global"}
 
 
@@ -301,12 +301,18 @@ def test_lora_and_pruning(when):
 
 def test_a_method_or_a_setting_that_is_changed_after_fusing():
     own, fused, x = _pair(lambda: Windows(1000))
-    for name, value in (("side", 4), ("gate", torch.tanh)):
+    for name, value in (("side", 4), ("gate", torch.tanh), ("__DEBUG__", True)):
         twins = copy.deepcopy((own, fused))
         for twin in twins:
             setattr(twin, name, value)
         assert_close(twins[1](x), twins[0](x))
         assert "has changed since it was fused" in sf.profile(twins[1], x).unfused["Windows"]
+
+
+def test_a_method_that_is_patched_on_the_class_after_fusing(monkeypatch):
+    own, fused, x = _pair()
+    monkeypatch.setattr(LikeMambaIR, "gate", OtherGate.gate)
+    assert_close(fused(x), own(x))
 
 
 @pytest.mark.parametrize("kind", [LikeMambaIR, LikeVMamba])

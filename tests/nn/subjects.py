@@ -63,7 +63,7 @@ def results(module, x, keywords=None, call=None):
     """The output, and each gradient by name."""
     leaves = {"input": x.clone().requires_grad_()}
     leaves |= {name: p for name, p in module.named_parameters() if p.requires_grad}
-    y = (call or module)(leaves["input"], **keywords or {})
+    y = (module if call is None else call)(leaves["input"], **keywords or {})
     incoming = torch.arange(y.numel()).view(y.shape).sin().to(y)
     grads = torch.autograd.grad(y, list(leaves.values()), incoming, materialize_grads=True)
     return {"output": y.detach(), **dict(zip(leaves, grads, strict=True))}

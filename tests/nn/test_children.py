@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo import config as compiler_config
 from torch.nn.modules import module as all_modules
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -247,6 +248,7 @@ def test_hooks_take_effect_in_one_compiled_graph(name):
     assert not differences(results(module, x, keywords, compiled), results(module, x, keywords))
 
 
+@compiler_config.patch(skip_nnmodule_hook_guards=False)
 def test_a_compiled_layer_follows_later_edits():
     torch.compiler.reset()
     layer, x = enliven(sf.nn.SS2D(8, 3)), torch.randn(1, 5, 7, 8)
@@ -260,4 +262,4 @@ def test_a_compiled_layer_follows_later_edits():
         compiled = torch.compile(twin, fullgraph=True, backend="eager")
         assert_close(compiled(x), layer(x))
         EDITS[reason](twin)
-        assert_close(compiled(x), _ss2d_as_written(twin, x))
+        assert not differences({reason: compiled(x)}, {reason: _ss2d_as_written(twin, x)}, 2e-5)

@@ -20,22 +20,41 @@ def _is_ours(method: Any) -> bool:
     return isinstance(method, functools.partial) and method.func is _run
 
 
-def _code(method: Any) -> Any:
-    """A callable, as something that torch.compile can compare, and that is equal in a copy."""
-    if isinstance(method, functools.partial):
-        arguments = [a for a in method.args if not isinstance(a, nn.Module)]
-        return _code(method.func), arguments, dict(method.keywords)
-    return method.__func__ if isinstance(method, types.MethodType) else method
+def _comparable(value: Any) -> Any:
+    """A method as something that torch.compile can compare, and that is equal in a copy."""
+    if _is_ours(value):
+        return _run
+    if isinstance(value, functools.partial):
+        arguments = [a for a in value.args if not isinstance(a, nn.Module)]
+        return _comparable(value.func), arguments, dict(value.keywords)
+    return value.__func__ if isinstance(value, types.MethodType) else value
 
 
-def _state(layer: nn.Module, name: str) -> dict[str, Any]:
-    """What the method `name` may depend on, besides children and parameters."""
-    state = settings_of(layer)
-    for key, value in vars(layer).items():
-        is_helper = key not in ("forward", name) and not key.startswith("_")
-        if is_helper and callable(value) and not _is_ours(value):
-            state[key] = _code(value)
-    return state | {f"class's {key}": getattr(type(layer), key, None) for key in _METHODS}
+def _own_keys(layer: nn.Module) -> set[str]:
+    """Its settings, and the methods that are set on the instance."""
+    methods = {key for key, value in vars(layer).items() if callable(value) and key[0] != "_"}
+    return methods | settings_of(layer).keys()
+
+
+def _keys(layer: nn.Module, name: str) -> list[str]:
+    """The attributes that the method `name` may depend on, besides children and parameters."""
+    keys = _own_keys(layer)
+    for kind in set(type(layer).__mro__) - set(nn.Module.__mro__):
+        methods = [key for key, value in vars(kind).items() if callable(value)]
+        keys |= {key for key in (*methods, *settings_of(kind)) if not key.endswith("__")}
+    return sorted(keys - {"forward", name})
+
+
+def _state(layer: nn.Module, keys: list[str]) -> list[Any]:
+    own = [_comparable(getattr(layer, key, None)) for key in keys]
+    return own + [getattr(type(layer), key, None) for key in _METHODS]
+
+
+def _is_unchanged(layer: nn.Module, name: str, keys: list[str], state: list[Any]) -> bool:
+    # torch 2.10 cannot trace the search for a new attribute.
+    if not torch.compiler.is_compiling() and _own_keys(layer) - {"forward", name, *keys}:
+        return False
+    return _state(layer, keys) == state
 
 
 def _run(
@@ -43,7 +62,7 @@ def _run(
     name: str,
     method: Callable[..., Any],
     shortcut: Shortcut,
-    state: dict[str, Any],
+    noted: tuple[list[str], list[Any]],
     own: Callable[..., Any] | None,
     *arguments: Any,
     **keywords: Any,
@@ -52,7 +71,7 @@ def _run(
     method, which is its class's unless it had set one."""
     if len(arguments) != 1 or keywords:
         reason = f"{name} was given more than a map"
-    elif _state(layer, name) != state:
+    elif not _is_unchanged(layer, name, *noted):
         reason = "an attribute or a method has changed since it was fused"
     else:
         reason = ""
@@ -89,7 +108,8 @@ def _replicate(layer: nn.Module) -> nn.Module:
 
 def apply(layer: nn.Module, rewrite: Rewrite) -> None:
     name, method, skipped = rewrite
-    guards = Shortcut(layer, *skipped), _state(layer, name)
+    keys = _keys(layer, name)
+    guards = Shortcut(layer, *skipped), (keys, _state(layer, keys))
     vars(layer)[name] = functools.partial(_run, layer, name, method, *guards, vars(layer).get(name))
     vars(layer)[REPLICATE] = functools.partial(_replicate, layer)
 

@@ -30,7 +30,7 @@ class _Part(NamedTuple):
     settings: tuple[tuple[str, Any], ...]
 
 
-def settings_of(module: nn.Module) -> dict[str, Any]:
+def settings_of(module: object) -> dict[str, Any]:
     """Its public attributes that are plain values, such as a stride or an eps."""
     return {
         key: value
