@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import scanfuse as sf
 from scanfuse.measure import samples
 from scanfuse.ops.conv import resample
 from tests.support import assert_matches, needs

@@ -15,7 +15,16 @@ from torch import Tensor
 from ..core.maps import aligned, pixel_starts, read_pixels, write_pixels
 from ..core.products import multiply, operand
 from ..core.sums import Sum, add_up, outer_sums
-from ..core.tiles import LOG2E, dot_side, fresh, launch, normal_mass, read_matrix, sigmoid, write
+from ..core.tiles import (
+    dot_side,
+    fresh,
+    gelu_slope,
+    launch,
+    normal_mass,
+    read_matrix,
+    sigmoid,
+    write,
+)
 from . import strips
 from .pointwise import Term, pointwise
 from .strips import COLUMNS, PLACES
@@ -84,7 +93,7 @@ def _through_gate(conv: tl.tensor, dhidden: tl.tensor) -> tl.tuple:
     """The activation, and the convolution's gradient."""
     gate, value = strips.halves(conv)
     share = normal_mass(gate)
-    slope = share + gate * 0.3989422804014327 * tl.exp2(gate * gate * (-0.5 * LOG2E))
+    slope = gelu_slope(gate)
     slopes = tl.permute(tl.join(value * slope, gate * share), (2, 0, 1))
     return gate * share * value, dhidden * tl.reshape(slopes, (64, COLUMNS))
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.maps import SIDES, aligned, pixel_block, read_pixels, write_pixels
+from ..core.maps import SIDES, pixel_block, planar_or_aligned, read_pixels, write_pixels
 from ..core.products import dot
 from ..core.sums import Sum, add_up, gated, outer_sums
 from ..core.tiles import dot_side, fixed, launch, read_matrix, read_vector, write
@@ -122,7 +122,7 @@ def _is_same(a: Tensor, b: Tensor) -> bool:
 
 
 def _passed(term: Any) -> Any:
-    return term and term._replace(x=aligned(term.x), weight=fixed(term.weight))
+    return term and term._replace(x=planar_or_aligned(term.x), weight=fixed(term.weight))
 
 
 def _sizes(term: Any) -> tuple[int, int]:
@@ -147,7 +147,11 @@ def pointwise(
         first = first._replace(x=first.x.clone())
     programs = batch * triton.cdiv(height * width, pixels) * triton.cdiv(outputs, block)
     sizes = height, width, outputs, _sizes(first), second and _sizes(second), pixels, block
-    tensors = aligned(out), *map(_passed, (first, twin, second)), aligned(residual)
+    tensors = (
+        planar_or_aligned(out),
+        *map(_passed, (first, twin, second)),
+        planar_or_aligned(residual),
+    )
     launch(_pointwise_kernel, programs, *tensors, *sizes, relu, operands)
 
 
@@ -247,7 +251,7 @@ def _input_gradient(grads: list[Any], terms: list[Any], dy: Tensor, operands: st
             _passed(term._replace(x=None, bias=None)),
             Term(None, None, None, parts, grad.by_pixel),
         )
-    tensors = *map(aligned, (dx, terms[0].x, dy)), *(*given, None, None)[:4]
+    tensors = *map(planar_or_aligned, (dx, terms[0].x, dy)), *(*given, None, None)[:4]
     sizes = height, width, outputs, channels, pixels, dot_side(channels, 64)
     launch(_input_gradient_kernel, batch * blocks, *tensors, *sizes, operands)
     return sums

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .products import dot
-from .tiles import origin, read_matrix, strided
+from .tiles import disguised, origin, read_matrix, revealed, strided
 
 # Specialising on these would compile a kernel anew for each kind of image size.
 SIDES = ("height", "width", "jobs")
@@ -23,6 +23,14 @@ def aligned(x: Tensor | None) -> Any:
     item, row, column = found[1:4]
     joint, size = item | row | column | 16, x.untyped_storage().nbytes() // x.itemsize
     return *found, tl.constexpr(joint & -joint), tl.constexpr(size < 2**31)
+
+
+def planar_or_aligned(x: Tensor | None) -> Any:
+    """For a kernel whose pixels come from `pixel_block`. Where each channel is a contiguous plane,
+    its threads then lie along the pixels."""
+    if x is None or x.stride(3) == 1 or x.stride()[1:3] != (x.shape[2], 1):
+        return aligned(x)
+    return x, *map(disguised, x.stride()), tl.constexpr(True)
 
 
 @triton.jit
@@ -56,6 +64,10 @@ def pixel_starts(tensor: tl.tuple, pixels: tl.tuple) -> tl.tensor:
         INDEX: tl.constexpr = tl.int32 if tensor[6] else tl.int64
         offsets = tl.cast(pixels[0], INDEX) * tensor[1] + pixels[1].to(INDEX) * tensor[2]
         starts = tensor[0] + tl.multiple_of(offsets + pixels[2].to(INDEX) * tensor[3], tensor[5])
+    elif len(tensor) == 6:  # planes
+        offsets = pixels[1] * revealed(tensor[2]) + pixels[2]
+        starts = tensor[0] + tl.cast(pixels[0], tl.int64) * revealed(tensor[1])
+        starts += tl.max_contiguous(offsets, offsets.shape[0])
     else:
         offsets = pixels[1].to(tl.int64) * tensor[2] + pixels[2].to(tl.int64) * tensor[3]
         starts = origin(tensor, (pixels[0],)) + offsets
@@ -63,14 +75,14 @@ def pixel_starts(tensor: tl.tuple, pixels: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _across(tensor: tl.tuple, c: tl.tensor) -> tl.tensor:
+    return c.to(tl.int64) * (revealed(tensor[4]) if len(tensor) == 6 else tensor[4])
+
+
+@triton.jit
 def _places(tensor: tl.tuple, pixels: tl.tuple, c: tl.tensor, channels: tl.tensor) -> tl.tuple:
-    """In a spectrum, which has an axis more, c counts real and imaginary parts in turn."""
-    if len(tensor) == 6:
-        across = (c // 2).to(tl.int64) * tensor[4] + c % 2 * tensor[5]
-    else:
-        across = c.to(tl.int64) * tensor[4]
     mask = pixels[3][:, None] & (c < channels)[None, :]
-    return pixel_starts(tensor, pixels) + across[None, :], mask
+    return pixel_starts(tensor, pixels) + _across(tensor, c)[None, :], mask
 
 
 @triton.jit
@@ -110,7 +122,7 @@ def read_window(
         across = down.to(tl.int64) * tensor[2] + right.to(tl.int64) * tensor[3]
         across += (k % C).to(tl.int64) * tensor[4]
     else:
-        across = k.to(tl.int64) * tensor[4]
+        across = _across(tensor, k)
     return tl.load(pixel_starts(tensor, (pixels[0], y, x)) + across[None, :], mask, other=0.0)
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .maps import aligned, pixel_block, read_pixels, read_window
+from .maps import aligned, pixel_block, planar_or_aligned, read_pixels, read_window
 from .products import dot
 from .tiles import disguised, dot_side, launch, loose, read_row, revealed, tight, write
 
@@ -163,7 +163,8 @@ def outer_sums(
         for result, *shape in ((out, outputs, depth), (y_sum, outputs), (x_sum, depth))
     )
     is_loose = channels % 2 == 1  # as an image is: its loads could not be vectors anyway
-    tensors = products, y_sums, x_sums, aligned(y), loose(x) if is_loose else aligned(x)
+    right = loose if is_loose else planar_or_aligned if window == (1, 1) else aligned
+    tensors = products, y_sums, x_sums, planar_or_aligned(y), right(x)
     sizes = height, width, *x.shape[1:3], blocks, count, outputs, channels, *window
     constants = down, across, pixels, is_loose, operands
     gate = Gate(gate.by_channel, gate.by_pixel)

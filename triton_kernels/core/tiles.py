@@ -216,6 +216,11 @@ def gelu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gelu_slope(x: tl.tensor) -> tl.tensor:
+    return normal_mass(x) + x * 0.3989422804014327 * tl.exp2(x * x * (-0.5 * LOG2E))
+
+
+@triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     """max(x, 0) + log1p(e), with log1p(e) = 2·atanh(e / (2 + e)) as a series."""
     e = tl.exp2(tl.abs(x) * -LOG2E)

@@ -15,9 +15,9 @@ from ..core.tiles import (
     dot_side,
     fresh,
     gelu,
+    gelu_slope,
     launch,
     loose,
-    normal_mass,
     power_of_2,
     read_row,
     read_vector,
@@ -48,11 +48,7 @@ def _gelu_kernel(
     part, place = tl.program_id(0) % PARTS, (height, width, top, top_cell, full_height)
     n = part * BLOCK + tl.arange(0, BLOCK)
     values = values_of(tile, part, product, blend, place, (BLOCK, N), K, OPERANDS, ROUNDED)
-    if dy is None:
-        result = gelu(values)
-    else:
-        density = tl.exp2(values * values * -0.7213475204444817) * 0.3989422804014327
-        result = read_pixels(dy, tile, n, N) * (normal_mass(values) + values * density)
+    result = gelu(values) if dy is None else read_pixels(dy, tile, n, N) * gelu_slope(values)
     write_pixels(out, tile, n, N, operand(result, OPERANDS) if ROUNDED else result)
 
 
