@@ -18,10 +18,10 @@ from torch import Tensor
 
 from .core.maps import SIDES
 from .core.sums import PROGRAMS, add_up
-from .core.tiles import bare, launch, origin, power_of_2, read, read_matrix, sigmoid, write
+from .core.tiles import bare, fixed, launch, origin, power_of_2, read, read_matrix, sigmoid, write
 
 TILE = tl.constexpr(4096)  # values that a program's 8 warps hold
-SPAN = tl.constexpr(256)  # pixels that one convolves
+SPAN, STACK = tl.constexpr(256), tl.constexpr(4)  # one convolves 256 columns of 4 pixels
 SIDE, REACH = tl.constexpr(7), tl.constexpr(3)
 LOWEST = tl.constexpr(-float("inf"))
 
@@ -36,9 +36,8 @@ class _Plan:
 
     def launch(self, kernel: Any, programs: int, *tensors: Any, **constants: int) -> None:
         sizes = self.height, self.width, self.jobs, self.channels, self.block_c
-        constants = {"LINES": self.lines} | constants
-        warps = min(32, max(8, self.block_c // 512))
-        launch(kernel, self.batch * programs, *tensors, *sizes, warps=warps, **constants)
+        usual = {"LINES": self.lines, "warps": min(16, max(8, self.block_c // 512))}
+        launch(kernel, self.batch * programs, *tensors, *sizes, **usual | constants)
 
     def excitation(self) -> dict[str, int]:
         return {"NARROW": self.narrow, "BLOCK_N": min(self.lines, power_of_2(self.narrow))}
@@ -108,20 +107,32 @@ def _relu(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _convolve(
-    planes: tl.tensor, spatial: tl.tuple, p: tl.tensor, height: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    y, x, total = p // width, p % width, tl.zeros(p.shape, tl.float32)
+    planes: tl.tensor,
+    spatial: tl.tuple,
+    y: tl.tensor,
+    x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+) -> tl.tuple:
+    """The logits of STACK rows from y down, which share most of what they read."""
+    totals = ()
+    for _ in tl.static_range(STACK):
+        totals += (tl.zeros(x.shape, tl.float32),)  # type: ignore[assignment]
     for line in range(2 * SIDE):
         plane = line // SIDE
-        down = line - plane * SIDE - REACH
-        centres = planes + (plane * height + down).to(tl.int64) * width + p
-        taps = origin(spatial, (plane, down + REACH))
-        is_inside = (y < height) & (y + down >= 0) & (y + down < height)
-        for j in tl.static_range(SIDE):
-            real = is_inside & (x >= REACH - j) & (x < width + (REACH - j))
-            tap = tl.load(taps + j * spatial[3]).to(tl.float32)
-            total += tl.load(centres + (j - REACH), real, other=0.0) * tap
-    return total
+        j = line - plane * SIDE
+        column, seen = x + (j - REACH), ()
+        top = planes + (plane * height + y - REACH).to(tl.int64) * width + column
+        last = tl.where((column >= 0) & (column < width), height, 0)
+        for i in tl.static_range(STACK + SIDE - 1):
+            real = (y + (i - REACH)).to(tl.uint32) < last  # unsigned, to test both ends at once
+            seen += (tl.load(top + i * width, real, other=0.0),)  # type: ignore[assignment]
+        for i in tl.static_range(SIDE):
+            tap, before = tl.load(origin(spatial, (plane, i, j))).to(tl.float32), totals
+            totals = ()
+            for row in tl.static_range(STACK):
+                totals += (before[row] + tap * seen[row + i],)  # type: ignore[assignment, misc]
+    return totals
 
 
 @triton.jit(do_not_specialize=(*SIDES, "batch"))
@@ -166,19 +177,27 @@ def _gates_kernel(
             logits += tl.sum(read_matrix(excite, (), n, NARROW, c, C) * joined, 0)
         tl.store(by_channel[0] + b * C + c, sigmoid(logits), c < C)
     else:
-        spans = tl.cdiv(count, SPAN)
-        start_of_item = ((program - batch) // spans).to(tl.int64) * count
-        p = (program - batch) % spans * SPAN + tl.arange(0, SPAN)
-        gate = sigmoid(_convolve(planes[0] + 2 * start_of_item, spatial, p, height, width))
-        tl.store(by_pixel[0] + start_of_item + p, gate, p < count)
+        spans = tl.cdiv(tl.cdiv(height, STACK) * width, SPAN)
+        item = ((program - batch) // spans).to(tl.int64) * count
+        stack = (program - batch) % spans * SPAN + tl.arange(0, SPAN)
+        y, x = stack // width * STACK, stack % width
+        stacked = _convolve(planes[0] + 2 * item, spatial, y, x, height, width)
+        for row in tl.static_range(STACK):
+            gates = by_pixel[0] + item + (y + row).to(tl.int64) * width + x
+            tl.store(gates, sigmoid(stacked[row]), y + row < height)
 
 
 def modulator_gates(gates: Any, x: Tensor, weights: Any) -> None:
     plan, x, new = _Plan(x, weights), x.flatten(1, 2), gates.pools.new_empty
     parts, planes = new(plan.batch, plan.jobs, 2, plan.channels), new(plan.batch, 2, x.shape[1])
     plan.launch(_pool_kernel, plan.jobs, *bare(parts, planes), x)
-    tensors = *bare(*gates, parts, planes), weights.squeeze, weights.excite.T, weights.spatial
-    programs = 1 + triton.cdiv(x.shape[1], SPAN.value)
+    tensors = (
+        *bare(*gates, parts, planes),
+        weights.squeeze,
+        weights.excite.T,
+        fixed(weights.spatial),
+    )
+    programs = 1 + triton.cdiv(triton.cdiv(plan.height, STACK.value) * plan.width, SPAN.value)
     plan.launch(_gates_kernel, programs, *tensors, plan.batch, **plan.excitation())
 
 
@@ -276,6 +295,7 @@ def _pools_backward_kernel(
     shares: tl.tuple,
     pools: tl.tuple,
     dx: tl.tuple,
+    before: tl.tuple,
     x: tl.tuple,
     spatial: tl.tuple,
     height: tl.tensor,
@@ -303,16 +323,16 @@ def _pools_backward_kernel(
         offsets = p[:, None] - (up * width + left)[None, :]
         window = tl.load(dlogits[0] + b * count + offsets, seen, other=0.0)
         real = (p < count)[:, None] & (c < C)[None, :]
-        values = read(x, (b,), p, c, real)
+        values, total = read(x, (b,), p, c, real), read(before, (b,), p, c, real)
         most = tl.max(tl.where((c < C)[None, :], values, LOWEST), 1, keep_dims=True)
         is_most = (values == most) & (c < C)[None, :]
         tied = tl.sum(tl.where(is_most, 1.0, 0.0), 1, keep_dims=True)
         dmean_taps += window * (tl.sum(values, 1, keep_dims=True) / C)
         dmost_taps += window * most
-        total = to_each + tl.sum(window * mean_taps, 1, keep_dims=True) / C
+        total += to_each + tl.sum(window * mean_taps, 1, keep_dims=True) / C
         total += tl.where(is_most, tl.sum(window * most_taps, 1, keep_dims=True) / tied, 0.0)
         total += tl.where(values == channel_most, to_tie, 0.0)
-        write(dx, (b,), p, c, real, total + read(dx, (b,), p, c, real))
+        write(dx, (b,), p, c, real, total)
         first += jobs * LINES
     part = dtaps[0] + tl.program_id(0).to(tl.int64) * (2 * SIDE * SIDE) + t
     tl.store(part, tl.sum(dmean_taps, 0), is_tap)
@@ -334,6 +354,8 @@ def modulator_gates_backward(
     plan.launch(_excitation_backward_kernel, 1, *outputs, *inputs, **plan.excitation())
 
     dtaps = new(batch * jobs, *grads.spatial.shape)
-    tensors = *bare(dtaps, dlogits, shares, pools), dx.view(x.shape), x, weights.spatial
-    plan.launch(_pools_backward_kernel, jobs, *tensors, LINES=min(plan.lines, 64))
+    tensors = *bare(dtaps, dlogits, shares, pools), (dx := dx.view(x.shape)), dx, x, weights.spatial
+    plan.launch(
+        _pools_backward_kernel, jobs, *tensors, LINES=max(1, min(plan.lines // 4, 32)), warps=4
+    )
     add_up(*zip(grads, (dsqueeze, dexcite, dtaps), strict=True))

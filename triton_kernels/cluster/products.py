@@ -36,10 +36,14 @@ def for_gradients(operands: str) -> str:
 
 @triton.jit
 def _rounded(values: tl.tensor, OPERANDS: tl.constexpr) -> tl.tensor:
-    """An operand with just the bits that a tensor core sees."""
-    values = operand(values, OPERANDS)
+    """An operand with just the bits that a tensor core sees. In TF32 a NaN may become zero, so what
+    is left over must go into some product too."""
     if OPERANDS == "tf32" and not is_hip():
-        values = (values.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+        values = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(
+            tl.float32, bitcast=True
+        )
+    else:
+        values = operand(values, OPERANDS)
     return values
 
 
@@ -54,9 +58,12 @@ def fine_dot(
         total = dot(a, b, "float32", total)
     else:
         NARROW: tl.constexpr = "tf32" if OPERANDS == "float32" else OPERANDS
-        a_high, b_high = _rounded(a, NARROW), _rounded(b, NARROW)
+        b_high = _rounded(b, NARROW)
         if OPERANDS == "float32":
+            a_high = _rounded(a, NARROW)
             total = multiply(a - a_high, b_high, NARROW, total)
+        else:
+            a_high = operand(a, NARROW)
         total = multiply(a_high, (b - b_high.to(tl.float32)).to(b_high.dtype), NARROW, total)
         total = multiply(a_high, b_high, NARROW, total)
     return total
