@@ -14,12 +14,16 @@ import pytest
 import torch
 
 import scanfuse as sf
+from scanfuse.dispatch import precision
 from scanfuse.measure import check
-from tests.oracle import Oracle, noting_choices
+from tests.oracle import TF32_EPS, Oracle, noting_choices
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 TORCHRUN += ("--nproc-per-node=2",)
+NARROW_OPERANDS = pytest.mark.parametrize(
+    "operands", ["tf32", torch.bfloat16, torch.float16], ids=str
+)
 TINY_SR = {"groups": 1, "blocks": 1, "width": 8, "encoder_blocks": 1, "d_state": 3}
 TINY_SR |= {"head_width": 16, "heads": 2, "hidden_width": 12}
 TINY_C2 = {"widths": (8, 8, 16), "depths": (1, 1, 1), "latent_depth": 1, "refine_depth": 1}
@@ -71,6 +75,18 @@ def assert_matches(variant, call, layout=lambda t: t, **tolerance):
     allowed = call.tolerance.in_dtype(dtype)._replace(**tolerance)
     assert not oracle.faults(found, allowed, plain_in if dtype.itemsize == 2 else [])
     return found
+
+
+def assert_narrow_products_match(variant, call, operands):
+    """With the precision policy answering "tf32", or on tensors of a half dtype."""
+    if variant.backend != "triton":
+        pytest.skip("only Triton narrows products")
+    if operands != "tf32":
+        assert_matches(variant, changed(call, lambda t: t.to(operands)))
+        return
+    with mock.patch.object(precision, "operands", lambda *_: "tf32"), noting_choices() as choices:
+        found = check.results(call, lambda t: t.to(variant.device))
+    assert not Oracle(call, choices, TF32_EPS).faults(found, call.tolerance, [operands])
 
 
 def assert_close(value, expected, tolerance=check.OUTPUT_TOLERANCE):

@@ -20,7 +20,7 @@ from .core.maps import SIDES
 from .core.sums import PROGRAMS, add_up
 from .core.tiles import bare, fixed, launch, origin, power_of_2, read, read_matrix, sigmoid, write
 
-TILE = tl.constexpr(4096)  # values that a program's 8 warps hold
+TILE = 4096  # values that a program's 8 warps hold
 SPAN, STACK = tl.constexpr(256), tl.constexpr(4)  # one convolves 256 columns of 4 pixels
 SIDE, REACH = tl.constexpr(7), tl.constexpr(3)
 LOWEST = tl.constexpr(-float("inf"))
@@ -30,7 +30,7 @@ class _Plan:
     def __init__(self, x: Tensor, weights: Any) -> None:
         self.batch, self.height, self.width, self.channels = x.shape
         self.block_c, self.narrow = power_of_2(self.channels), len(weights.squeeze)
-        self.lines = max(1, TILE.value // max(16, self.block_c))  # rows of a tile
+        self.lines = max(1, TILE // max(16, self.block_c))  # rows of a tile
         blocks = triton.cdiv(self.height * self.width, self.lines)
         self.jobs = max(1, min(blocks // 2, PROGRAMS // self.batch))  # for each batch item
 

@@ -4,7 +4,14 @@ import torch
 import scanfuse as sf
 from scanfuse.measure import samples
 from scanfuse.reference import cluster as reference
-from tests.support import assert_close, assert_matches
+from tests.oracle import noting_choices
+from tests.support import (
+    NARROW_OPERANDS,
+    assert_close,
+    assert_matches,
+    assert_narrow_products_match,
+    changed,
+)
 
 ASSIGNMENTS = pytest.mark.parametrize("assignment", ["hard", "soft"])
 
@@ -18,7 +25,11 @@ ASSIGNMENTS = pytest.mark.parametrize("assignment", ["hard", "soft"])
         ((1, 5, 2, 9), {"fold": 3, "centroids": (1, 1)}),  # with empty regions
         ((1, 5, 8, 9), {"centroids": (8, 8), "depth": 9}),
         ((1, 70, 5, 7), {"heads": 1, "depth": 40, "centroids": (2, 3)}),
+        ((1, 66, 3, 4), {"heads": 1, "depth": 65, "centroids": (1, 2)}),
+        ((1, 132, 3, 4), {"depth": None, "centroids": (1, 2)}),
         ((1, 4, 33, 35), {"heads": 1}),  # in more than one part
+        ((2, 4, 5, 7), {"heads": 1, "fold": 2, "centroids": (1, 2), "scale_alpha": True}),
+        ((1, 5, 3, 4), {"centroids": (1, 2), "anchors": [[-0.5, 1e30], [1.5, -1e30]]}),
         ((1, 5, 9, 8), {"fold": 2, "centroids": (1, 3), "anchors": [[0, 0], [0.5, 0.9], [1, 0.3]]}),
     ],
     ids=str,
@@ -62,6 +73,46 @@ def test_the_first_largest_score_wins(variant, alpha):
     expected = sf.cluster_aggregate(x.cpu().double(), alpha, 0.0, backend="reference")[1]
     assert found.indices.cpu().equal(expected.indices)
     assert found.scores.shape == (1, 1, 4, 6)
+
+
+@pytest.mark.parametrize("anchors", [None, [[0.1, 0.9]] * 6], ids=["pooled", "sampled"])
+def test_anchors_with_the_same_pixels_tie(variant, anchors):
+    """Each row of the grid has the same bins, so only the first can win."""
+    settings = {"centroids": (3, 2), "anchors": anchors and torch.tensor(anchors)}
+    with noting_choices() as choices:
+        changed(samples.clusters((1, 9, 1, 20), **settings), lambda t: t.to(variant.device)).run()
+    assert choices[0].unique().tolist() == ([0] if anchors else [0, 1])
+
+
+@pytest.mark.kernels_only
+@ASSIGNMENTS
+@NARROW_OPERANDS
+@pytest.mark.parametrize(("channels", "depth"), [(64, 64), (128, 32)])
+def test_narrow_products_err_at_most_twice_as_much(variant, assignment, operands, channels, depth):
+    call = samples.clusters((1, channels, 6, 14), 1, depth, assignment=assignment)
+    assert_narrow_products_match(variant, call, operands)
+
+
+@pytest.mark.kernels_only
+def test_a_small_gradient_survives_in_float16(variant):
+    """Divided by the pixel count it is under float16's range, but alpha's is not."""
+    x = (torch.rand(1, 3, 16, 16) * 1000).half()
+    found = []
+    for dtype, device in ((torch.float16, variant.device), (torch.float64, "cpu")):
+        alpha = torch.tensor(3.0, device=device, requires_grad=True)
+        with sf.use_backend("reference" if dtype == torch.float64 else variant.backend):
+            y = sf.cluster_aggregate(x.to(device, dtype), alpha, 0.0)[0]
+        found += torch.autograd.grad(y, alpha, torch.full_like(y, 2**-20))
+    assert_close(*found, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [((1, 66, 1, 31), {"states": 2}), ((1, 17, 2, 3), {"states": 15, "rank": 3})],
+    ids=["long", "wide"],
+)
+def test_the_scan_over_centroids(variant, shape, settings):
+    assert_matches(variant, samples.centroid_scan(shape, **settings))
 
 
 def test_a_cluster_without_pixels_is_its_anchor(variant):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scanfuse.backends.gpu import GpuKernels
+from scanfuse.backends.gpu.cluster import GpuCluster
 from scanfuse.backends.gpu.scan import Jobs
 
 _native = importlib.import_module("scanfuse._cuda")
@@ -29,7 +30,7 @@ def _launcher(launch: Callable[..., None]) -> Callable[..., None]:
     return lambda _, first, *rest: launch(_stream(first), first, *rest)
 
 
-class CudaKernels(GpuKernels):
+class CudaKernels(GpuKernels, GpuCluster):
     SCAN_STEPS = _native.SCAN_STEPS
     scan_sweep = _scan_launcher(_native.scan_sweep)
     scan_checkpoint = _scan_launcher(_native.scan_checkpoint)

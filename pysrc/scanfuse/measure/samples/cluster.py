@@ -35,8 +35,10 @@ def clusters(shape: Shape = SMALL, heads: int = 2, depth: int | None = 6, **sett
     for name in ("key", "value") if depth else ():
         rows = heads * (depth or 0)
         tensors |= {name: random_weight(rows, shape[1]), f"{name}_bias": torch.randn(rows) + 1}
-    if settings.get("assignment") == "soft":
+    if settings.get("assignment") == "soft" and not settings.get("scale_alpha"):
         tensors["alpha"] *= shape[2] * shape[3] / settings.get("fold", 1) ** 2 / 4
+    elif settings.get("scale_alpha"):
+        tensors["alpha"] /= 4
 
     def run(x: Tensor, alpha: Tensor, beta: Tensor, **weights: Tensor) -> tuple[Tensor, Tensor]:
         pairs: Any = {
