@@ -3,6 +3,7 @@ import torch
 
 import scanfuse as sf
 from scanfuse.measure import samples
+from scanfuse.ops.cluster import functions as cluster
 from scanfuse.reference import cluster as reference
 from tests.oracle import noting_choices
 from tests.support import (
@@ -89,8 +90,18 @@ def test_anchors_with_the_same_pixels_tie(variant, anchors):
 @NARROW_OPERANDS
 @pytest.mark.parametrize(("channels", "depth"), [(64, 64), (128, 32)])
 def test_narrow_products_err_at_most_twice_as_much(variant, assignment, operands, channels, depth):
-    call = samples.clusters((1, channels, 6, 14), 1, depth, assignment=assignment)
-    assert_narrow_products_match(variant, call, operands)
+    """Diffusion has weights of its own, so that no result is rounded between the two ops."""
+
+    def run(x, alpha, beta, key, key_bias, value, value_bias, weights):
+        affine = {"key": (key, key_bias), "value": (value, value_bias)}
+        centroids, found = cluster.cluster_aggregate(
+            x, alpha, beta, **affine, assignment=assignment
+        )
+        return centroids, cluster.cluster_diffuse(weights, found)
+
+    tensors = samples.clusters((1, channels, 6, 14), 1, depth, assignment=assignment).tensors
+    tensors["weights"] = torch.randn(1, 1, 1, 4, channels)
+    assert_narrow_products_match(variant, samples.Call("cluster", run, tensors), operands)
 
 
 @pytest.mark.kernels_only
