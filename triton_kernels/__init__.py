@@ -5,6 +5,7 @@ from .cluster.assignment import cluster_assign, cluster_assign_backward
 from .cluster.diffusion import cluster_diffuse, cluster_diffuse_backward
 from .cluster.points import cluster_centroids, cluster_centroids_backward
 from .cluster.steps import centroid_steps, centroid_steps_backward
+from .conv.causal import causal_conv, causal_conv_backward
 from .conv.depthwise_backward import depthwise_backward
 from .conv.depthwise_forward import depthwise_forward
 from .conv.pointwise import pointwise, pointwise_backward

@@ -60,6 +60,12 @@ SF_KERNEL(void, depthwise_forward, const View& out, const View& x, const Norm& n
 SF_KERNEL(void, depthwise_backward, const View& dx, const DepthwiseWeights& grads, const View& x,
           const DepthwiseWeights& weights, const View& dy);
 
+SF_KERNEL(void, causal_conv, const View& out, const View& x, const View& weight, const View& bias,
+          const View& order, bool activated);
+SF_KERNEL(void, causal_conv_backward, const View& dx, const View& dweight, const View& dbias,
+          const View& x, const View& weight, const View& bias, const View& order, bool activated,
+          const View& dy);
+
 struct ModulatorWeights {
   View squeeze, excite, spatial;
   SF_FIELDS(squeeze, excite, spatial)

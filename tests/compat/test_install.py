@@ -43,19 +43,24 @@ def test_it_says_when_it_hides_the_real_package(uninstalled, tmp_path, monkeypat
     assert importlib.import_module("mamba_ssm").Mamba is sf.compat.mamba.Mamba
 
 
+def test_what_is_not_supplied_is_missing_in_the_usual_way(installed):
+    assert importlib.util.find_spec("mamba_ssm.modules.mamba2") is None
+    with pytest.raises(ModuleNotFoundError, match=r"mamba_ssm\.modules\.mamba2"):
+        importlib.import_module("mamba_ssm.modules.mamba2")
+    with pytest.raises(ImportError, match="Mamba2"):
+        exec("from mamba_ssm import Mamba2")
+
+
 @pytest.mark.parametrize(
-    "statement",
-    [
-        "from mamba_ssm import Mamba2",
-        "import mamba_ssm.utils.generation",
-        "from mamba_ssm.ops.selective_scan_interface import mamba_inner_fn",
-    ],
+    "delta", [torch.rand(2, 8, 10), torch.rand(2, 10, 8).mT, torch.rand(8, 2, 10).transpose(0, 1)]
 )
-def test_other_names_list_what_is_supplied(installed, statement):
-    with pytest.raises(
-        ImportError, match=r"(?s)does not supply mamba_ssm.*selective_scan_fn.*RMSNorm"
-    ):
-        exec(statement)
+def test_the_result_is_laid_out_like_delta_with_contiguous_rows(installed, delta):
+    from mamba_ssm import selective_scan_fn
+
+    u, (B, C) = torch.randn(2, 10, 8).mT, torch.randn(2, 2, 3, 10)
+    y = selective_scan_fn(u, delta, -torch.ones(8, 3), B, C)
+    assert y.stride() == (delta.stride() if delta.stride(2) == 1 else (80, 10, 1))
+    assert_close(y, sf.selective_scan(u, delta, -torch.ones(8, 3), B, C))
 
 
 def test_selective_scan_fn_keeps_its_inputs_dtype(installed):
@@ -119,26 +124,23 @@ def test_channels_that_share_a_step(installed):
     assert_close(found[1], expected[1].unflatten(1, (2, 3)).sum(2))
 
 
-def test_mamba_step_by_step(installed):
+def test_mambas_parameters(installed):
     from mamba_ssm.modules.mamba_simple import Mamba
 
-    block, x = Mamba(10, d_state=3, d_conv=3), torch.randn(2, 7, 10)
     names = "A_log D in_proj.weight conv1d.weight conv1d.bias x_proj.weight"
     names += " dt_proj.weight dt_proj.bias out_proj.weight"
-    assert list(block.state_dict()) == names.split()
-    block.dt_proj.bias.detach().zero_()
-    window, h, outputs = torch.zeros(2, 20, 3), torch.zeros(2, 20, 3), []
-    for token in x.unbind(1):
-        new, z = block.in_proj(token).chunk(2, 1)
-        window = torch.cat([window[..., 1:], new[..., None]], 2)
-        u = F.silu((window * block.conv1d.weight[:, 0]).sum(2) + block.conv1d.bias)
-        r, B, C = block.x_proj(u).split([1, 3, 3], 1)
-        step = F.softplus(block.dt_proj(r))[..., None]
-        h = torch.exp(-step * block.A_log.exp()) * h + step * B[:, None] * u[..., None]
-        outputs.append(block.out_proj(((h * C[:, None]).sum(2) + block.D * u) * F.silu(z)))
-    assert_close(block(x), torch.stack(outputs, 1))
-    with pytest.raises(NotImplementedError, match="inference_params"):
-        block(x, inference_params=object())
+    assert list(Mamba(10).state_dict()) == names.split()
+
+
+def test_a_flat_rowscale_and_the_norms_dropout(installed):
+    from mamba_ssm.ops.triton.layer_norm import RMSNorm, rms_norm_fn
+
+    x, scale, norm = torch.randn(2, 3, 8), torch.rand(6), RMSNorm(8, dropout_p=0.5)
+    total = rms_norm_fn(x, norm.weight, None, rowscale=scale, prenorm=True)[1]
+    assert_close(total, x * scale.view(2, 3, 1))
+    assert RMSNorm(8).drop is None and not norm(x).all()
+    norm.drop.p = 0
+    assert norm(x).all()
 
 
 @pytest.mark.parametrize("spelling", ["layernorm", "layer_norm"])

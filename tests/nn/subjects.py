@@ -19,7 +19,7 @@ SUBJECTS = {  # a maker, the input's shape, and keywords
     "FourierUnit": (lambda: sf.nn.FourierUnit(8, 5, bias=True), (2, 8, 9, 12), {}),
     "FFTConv": (lambda: sf.nn.FFTConv(8), MAP, {}),
     "GatedFFN": (lambda: sf.nn.GatedFFN(8), MAP, {}),
-    "Mamba": (lambda: Mamba(8, 3), (2, 20, 8), {}),
+    "Mamba": (lambda: Mamba(8, 3, bimamba_type="v2"), (2, 20, 8), {}),
     "C2SSM": (lambda: tiny_c2ssm(folds=(2, 1, 1)), (1, 3, 21, 30), {}),
     "C2SSM with SS2D": (lambda: tiny_c2ssm(mixer="ss2d", modulator=False), (1, 3, 16, 23), {}),
     "MambaSR": (tiny_mambasr, IMAGE, {"scale": 2.4}),
@@ -35,7 +35,7 @@ SUBJECTS = {  # a maker, the input's shape, and keywords
 def enliven(module):
     """At initial values biases are zero, and the recurrence adds next to nothing."""
     for name, parameter in module.named_parameters():
-        if name.endswith(("dt_projs_bias", "dt_proj.bias")):
+        if name.endswith(("dt_projs_bias", "dt_proj.bias", "_b.bias")):
             parameter.uniform_(-1, 1)
         elif "proj" in name and parameter.ndim == 2:
             parameter.normal_(0, parameter.shape[1] ** -0.5)

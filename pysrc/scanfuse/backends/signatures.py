@@ -389,6 +389,32 @@ class Kernels:
     ) -> None:
         """dweight is contiguous."""
 
+    def causal_conv(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        order: Tensor | None,
+        silu: bool,
+        /,
+    ) -> None:
+        """Of (batch, L, D), along a contiguous int64 permutation. The weight is (D, width)."""
+
+    def causal_conv_backward(
+        self,
+        dx: Tensor,
+        dweight: Tensor,
+        dbias: Tensor | None,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        order: Tensor | None,
+        silu: bool,
+        dy: Tensor,
+        /,
+    ) -> None: ...
+
     def modulator_gates(self, gates: Gates, x: Tensor, weights: ModulatorWeights, /) -> None: ...
 
     def modulator_gates_backward(

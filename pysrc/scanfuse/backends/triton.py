@@ -73,6 +73,9 @@ class TritonKernels(GpuKernels):
         operands = self._depthwise_operands(dy, weights)
         launchers.depthwise_backward(dx, grads, x, weights, dy, operands)
 
+    causal_conv = staticmethod(launchers.causal_conv)
+    causal_conv_backward = staticmethod(launchers.causal_conv_backward)
+
     channel_norm = staticmethod(launchers.channel_norm)
     channel_norm_backward = staticmethod(launchers.channel_norm_backward)
 

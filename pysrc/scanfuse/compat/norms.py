@@ -31,7 +31,10 @@ def layer_norm_fn(
     """The norm of `dropout(x · rowscale) + dropout(x1) + residual`; then, where asked for, the same
     under `weight1`, that sum itself, and the two masks."""
     wide = compute_dtype(x)
-    terms = [x.to(wide) if rowscale is None else x.to(wide) * rowscale[..., None], x1]
+    terms = [
+        x.to(wide) if rowscale is None else x.to(wide) * rowscale.reshape(*x.shape[:-1], 1),
+        x1,
+    ]
     masks = [
         None if t is None or not dropout_p else torch.rand_like(t, dtype=wide) >= dropout_p
         for t in terms
@@ -100,7 +103,7 @@ class RMSNorm(nn.Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.eps, self.dropout_p = eps, dropout_p
+        self.eps, self.drop = eps, nn.Dropout(dropout_p) if dropout_p > 0 else None
         self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype))
         self.register_parameter("bias", None)
 
@@ -121,6 +124,6 @@ class RMSNorm(nn.Module):
             self.bias,
             residual,
             eps=self.eps,
-            dropout_p=self.dropout_p * self.training,
+            dropout_p=self.drop.p if self.drop is not None and self.training else 0.0,
             **flags,
         )

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scanfuse.compat.extensions import recomputed_gradients
 from scanfuse.ops.scan.scan_1d import scan_as
 
 Maybe = Tensor | None
@@ -24,10 +25,9 @@ def selective_scan_fn(
     delta_softplus: bool = False,
     return_last_state: bool = False,
 ) -> Any:
-    """`scanfuse.selective_scan`, but in u's dtype under autocast too."""
-    y, last = scan_as(
-        getattr(u, "dtype", None), (u, delta, A, B, C, D, z, delta_bias, None), delta_softplus
-    )
+    """`scanfuse.selective_scan`, but in u's dtype under autocast too, and with delta's strides."""
+    tensors = u, delta, A, B, C, D, z, delta_bias, None
+    y, last = scan_as(getattr(u, "dtype", None), tensors, delta_softplus, like_delta=True)
     return (y, last) if return_last_state else y
 
 
@@ -38,24 +38,18 @@ def _scan(tensors: Sequence[Any], softplus: bool, dtype: torch.dtype) -> tuple[T
         run = u.shape[1] // delta.shape[1]
         delta = delta.repeat_interleave(run, 1)
         bias = None if bias is None else bias.repeat_interleave(run)
-    return scan_as(dtype, (u, delta, A, B, C, D, z, bias, None), softplus)
+    return scan_as(dtype, (u, delta, A, B, C, D, z, bias, None), softplus, like_delta=True)
+
+
+def packed_state(last: Tensor) -> Tensor:
+    """Callers read the last state at `[:, :, -1, 1::2]` of an extension's second result."""
+    return F.pad(last[..., None], (1, 0)).flatten(2)[:, :, None]
 
 
 @torch.no_grad()
 def _forward(tensors: Sequence[Any], softplus: bool, dtype: torch.dtype) -> list[Tensor]:
-    """Callers read the last state at `[:, :, -1, 1::2]` of the second result."""
     y, last = _scan(tensors, softplus, dtype)
-    return [y, F.pad(last[..., None], (1, 0)).flatten(2)[:, :, None]]
-
-
-def _gradients(tensors: Sequence[Any], softplus: bool, dout: Tensor) -> tuple[Tensor, list[Any]]:
-    """A forward call cannot tell whether a backward one will follow, so it keeps no states, and
-    this runs the scan again."""
-    leaves = [None if t is None else t.detach().requires_grad_() for t in tensors]
-    with torch.enable_grad():
-        y = _scan(leaves, softplus, dout.dtype)[0]
-    grads = iter(torch.autograd.grad(y, [t for t in leaves if t is not None], dout))
-    return y.detach(), [None if t is None else next(grads) for t in leaves]
+    return [y, packed_state(last)]
 
 
 @torch.no_grad()
@@ -99,7 +93,11 @@ def backward(
     recompute_out_z: bool,
 ) -> list[Any]:
     """The gradients of all but z; then z's, written to `dz` if that is given; then the result."""
-    y, grads = _gradients((u, delta, A, B, C, D, z, delta_bias), delta_softplus, dout)
+    y, grads = recomputed_gradients(
+        lambda *given: _scan(given, delta_softplus, dout.dtype)[0],
+        (u, delta, A, B, C, D, z, delta_bias),
+        dout,
+    )
     of_z = grads.pop(6)
     if z is not None:
         grads.append(of_z if dz is None else dz.copy_(of_z))

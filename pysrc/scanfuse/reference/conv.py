@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scanfuse.reference.paths import Path
+
 
 def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.conv2d(x, weight.flatten(1)[..., None, None], bias)
@@ -39,3 +41,9 @@ def conv3x3(
 
 def down(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.conv2d(F.pixel_unshuffle(x, 2), weight, bias)
+
+
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, path: Path) -> Tensor:
+    padded = F.pad(path.along(x), (weight.shape[1] - 1, 0))
+    y = path.back(F.conv1d(padded, weight[:, None], bias, groups=weight.shape[0]))
+    return F.silu(y) if silu else y

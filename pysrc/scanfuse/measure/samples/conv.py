@@ -1,5 +1,6 @@
 """The gated FFN and the other convolutions."""
 
+import functools
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ from scanfuse.measure.samples.record import (
     random_weight,
     record,
 )
-from scanfuse.ops.conv import depthwise
+from scanfuse.ops.conv import causal, depthwise
 from scanfuse.ops.conv.conv3x3 import conv3x3 as run_conv3x3
 from scanfuse.ops.conv.pointwise import pointwise as run_pointwise
+from scanfuse.reference.paths import Path
 
 
 @record(
@@ -76,3 +78,17 @@ def conv3x3(shape: Shape = SMALL, outputs: int = 19) -> Call:
         "bias": torch.randn(outputs),
     }
     return Call("conv3x3", run_conv3x3, tensors | {"residual": random_map(shape, outputs)})
+
+
+@record(width=range(1, 8), silu=[False, True], reverse=[False, True], sliced=[False, True])
+def causal_conv(
+    shape: Shape = SMALL,
+    width: int = 4,
+    silu: bool = True,
+    reverse: bool = True,
+    sliced: bool = True,
+) -> Call:
+    tensors = {"x": random_map(shape).flatten(2), "weight": random_weight(shape[1], width)}
+    path = Path(reverse, shape[2] if sliced else 1)
+    run = functools.partial(causal.causal_conv, silu=silu, path=path)
+    return Call("causal_conv", run, tensors | {"bias": torch.randn(shape[1])})

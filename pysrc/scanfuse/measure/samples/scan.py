@@ -19,6 +19,7 @@ from scanfuse.measure.samples.record import (
     record,
 )
 from scanfuse.ops.scan import scan_1d, scan_2d
+from scanfuse.reference.paths import Path
 
 
 def _rates(channels: int, states: int) -> Tensor:
@@ -123,3 +124,25 @@ def selective_scan(
         return scan_1d.selective_scan(**given, delta_softplus=softplus, return_last_state=last)
 
     return Call("scan_forward", run, tensors | {name: optional[name]() for name in extras})
+
+
+@record(states=range(1, 21), rank=range(1, 19), reverse=[False, True], sliced=[False, True])
+def mamba_scan(
+    shape: Shape = SMALL, states: int = 5, rank: int = 3, reverse: bool = True, sliced: bool = True
+) -> Call:
+    """The 1D scan as Mamba's layer calls it: along a path, with Δ made in the kernel."""
+    channels, path = shape[1], Path(reverse, shape[2] if sliced else 1)
+    widths = {"u": channels, "r": rank, "B": states, "C": states, "z": channels}
+    tensors = {name: random_map(shape, width).flatten(2) for name, width in widths.items()}
+    tensors |= {"A": _rates(channels, states), "D": torch.randn(channels)}
+    tensors |= {"bias": -4 * torch.rand(channels), "dt_weight": random_weight(channels, rank)}
+
+    def run(**t: Tensor) -> Tensor:
+        given = (
+            *(t[name] for name in ("u", "r", "A", "B", "C", "D", "z", "bias")),
+            None,
+            t["dt_weight"],
+        )
+        return scan_1d.scan_as(None, given, True, path=path)[0]
+
+    return Call("scan_forward", run, tensors)

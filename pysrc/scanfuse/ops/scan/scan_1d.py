@@ -13,6 +13,7 @@ from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.precision import in_full_precision, is_autocast
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import scan as reference
+from scanfuse.reference.paths import FORWARDS, Path
 
 # Δ·A, the update of h, and its term of y.
 MULTIPLY_ADDS_PER_UPDATE = 3
@@ -28,6 +29,14 @@ class Inputs(NamedTuple):
     z: Tensor | None
     delta_bias: Tensor | None
     initial_state: Tensor | None
+    dt_weight: Tensor | None = None  # (D, R). With it delta is (batch, R, L), and is projected
+
+
+class Form(NamedTuple):
+    """Of the result."""
+
+    dtype: torch.dtype
+    like_delta: bool = False  # as in mamba_ssm, whose rows of delta are contiguous; else like u
 
 
 class Result(NamedTuple):
@@ -46,10 +55,12 @@ def _groups(matrix: Tensor) -> int:
 
 
 def _check(given: Inputs) -> None:
-    u, delta, A, B, C, D, z, bias, h = given
+    u, delta, A, B, C, D, z, bias, h, dt_weight = given
     check("u", u, ("batch", "D", "L"))
     batch, channels, length = u.shape
-    check("delta", delta, (batch, channels, length), like=u)
+    check("dt_weight", dt_weight, (channels, "R"), like=u, optional=True)
+    rank = channels if dt_weight is None else dt_weight.shape[1]
+    check("delta", delta, (batch, rank, length), like=u)
     check("A", A, (channels, "N"), like=u)
     states = A.shape[1]
     check_positive("N, the last axis of A,", states)
@@ -79,13 +90,13 @@ def _sequence(tensor: Tensor, groups: int) -> Tensor:
 
 def _kernel_view(tensors: Inputs, groups: int, constant: Any) -> ScanTensors:
     """A B or C that is constant in time becomes a scale on the sequence `constant`."""
-    u, delta, A, B, C, D, z, bias, initial = tensors
+    u, delta, A, B, C, D, z, bias, initial, dt_weight = tensors
     steps = [constant if m.ndim == 2 else (m if m.ndim == 4 else m[:, None]).mT for m in (B, C)]
     scales = [_by_group(m, 0, groups) if m.ndim == 2 else None for m in (B, C)]
     return ScanTensors(
         u=_sequence(u, groups),
         delta=_sequence(delta, groups),
-        dt_weight=None,
+        dt_weight=_by_group(dt_weight, 0, groups),
         dt_bias=_by_group(bias, 0, groups),
         A=_by_group(A, 0, groups),
         B=steps[0],
@@ -127,7 +138,7 @@ def _multiply_adds(given: Inputs) -> int:
     return MULTIPLY_ADDS_PER_UPDATE * given.u.numel() * given.A.shape[1]
 
 
-def _check_for_kernels(given: Inputs) -> int:
+def _check_for_kernels(given: Inputs, path: Path) -> int:
     """Returns the number of groups."""
     _check(given)
     check_positive("D, the number of channels,", given.u.shape[1])
@@ -135,35 +146,61 @@ def _check_for_kernels(given: Inputs) -> int:
     B, C = given.B, given.C
     if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):
         raise ValueError(f"C must have B's {_groups(B)} groups, got {_groups(C)}")
-    return _groups(B if B.ndim > 2 else C)
+    path.check(given.u.shape[2])
+    groups = _groups(B if B.ndim > 2 else C)
+    if given.dt_weight is not None:
+        check_positive("R", given.delta.shape[1])
+        r = given.delta
+        is_packed = r.stride(1) == 1 or r.shape[1] == 1 or r.shape[0] == 0
+        if groups > 1 or r.dtype != torch.float32 or not is_packed:
+            raise ValueError("a low-rank delta must be float32 with stride 1 along R, in one group")
+    return groups
+
+
+def _walk(u: Tensor, groups: int, path: Path) -> Walk:
+    order = path.order(u)
+    return Walk(None if order is None else order.expand(u.shape[0], groups, -1))
+
+
+def _new_result(given: Inputs, form: Form) -> Tensor:
+    if not form.like_delta or given.dt_weight is not None:
+        return torch.empty_like(given.u, dtype=form.dtype)
+    layout = torch.preserve_format if given.delta.stride(2) == 1 else torch.contiguous_format
+    return torch.empty_like(given.delta, dtype=form.dtype, memory_format=layout)
 
 
 @register(Kernels.scan_forward, _multiply_adds)
 def _scan(
-    kernels: Kernels, given: Inputs, softplus: bool, dtype: torch.dtype, keep: bool
+    kernels: Kernels, given: Inputs, softplus: bool, path: Path, form: Form, keep: bool
 ) -> Iterator[Result]:
-    u, groups = given.u, _check_for_kernels(given)
-    y = torch.empty_like(u, dtype=dtype)
+    u, groups = given.u, _check_for_kernels(given, path)
+    y = _new_result(given, form)
     check("dtype", y, u.shape, like=u)
     last = u.new_empty(u.shape[0], *given.A.shape, dtype=torch.float32)
     saved = new_saved(u, _saved_size(kernels, u, given.A, groups) if keep else 0)
     yield Result(y, last, saved)
     outputs = _sequence(y, groups), _by_group(last, 1, groups), saved if keep else None
-    kernels.scan_forward(_kernel_inputs(given, groups), Walk(), softplus, *outputs)
+    kernels.scan_forward(_kernel_inputs(given, groups), _walk(u, groups, path), softplus, *outputs)
 
 
 @_scan.backward(Kernels.scan_backward)
 def _scan_backward(
-    kernels: Kernels, given: Inputs, softplus: bool, saved: Tensor, dy: Tensor, dlast: Tensor | None
+    kernels: Kernels,
+    given: Inputs,
+    softplus: bool,
+    path: Path,
+    saved: Tensor,
+    dy: Tensor,
+    dlast: Tensor | None,
 ) -> Iterator[Gradients]:
-    u, groups = given.u, _check_for_kernels(given)
+    u, groups = given.u, _check_for_kernels(given, path)
     check_saved(saved, u, _saved_size(kernels, u, given.A, groups))
     check("dy", dy, u.shape, like=u)
     check("dlast", dlast, (u.shape[0], *given.A.shape), like=u, optional=True)
     yield (grads := gradients_like(given))
     inputs, outputs = _kernel_inputs(given, groups), _kernel_view(grads, groups, None)
     incoming = _sequence(dy, groups), _by_group(dlast, 1, groups)
-    kernels.scan_backward(inputs, Walk(), softplus, saved, *incoming, outputs)
+    kernels.scan_backward(inputs, _walk(u, groups, path), softplus, saved, *incoming, outputs)
 
 
 @_scan.gradient()
@@ -171,15 +208,16 @@ def _gradient(
     route: Route,
     given: Inputs,
     softplus: bool,
+    path: Path,
     keep: bool,
     saved: Tensor,
     dy: Tensor | None,
     dlast: Tensor | None,
 ) -> Gradients:
     if not keep:
-        saved = _scan(route, given, softplus, given.u.dtype, True).saved
+        saved = _scan(route, given, softplus, path, Form(given.u.dtype), True).saved
     dy = torch.zeros_like(given.u) if dy is None else dy
-    return _scan_backward(route, given, softplus, saved.detach(), dy, dlast)
+    return _scan_backward(route, given, softplus, path, saved.detach(), dy, dlast)
 
 
 def _regroup(matrix: Tensor, groups: int) -> Tensor:
@@ -187,10 +225,36 @@ def _regroup(matrix: Tensor, groups: int) -> Tensor:
     return grouped.repeat_interleave(groups // grouped.shape[1], dim=1)
 
 
-def scan_as(
-    dtype: torch.dtype | None, tensors: Sequence[Any], softplus: bool, backend: str | None = None
+def _plain(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    bias: Tensor | None,
+    h: Tensor | None,
+    dt_weight: Tensor | None,
+    softplus: bool,
+    path: Path,
 ) -> tuple[Tensor, Tensor]:
-    """`selective_scan`'s result in a dtype of the caller's choice, and its last state."""
+    delta = delta if dt_weight is None else dt_weight @ delta
+    u, delta, B, C = (path.along(t) if t.ndim > 2 else t for t in (u, delta, B, C))
+    z = None if z is None else path.along(z)
+    y, last = reference.selective_scan(u, delta, A, B, C, D, z, bias, h, softplus)
+    return path.back(y), last
+
+
+def scan_as(
+    dtype: torch.dtype | None,
+    tensors: Sequence[Any],
+    softplus: bool,
+    backend: str | None = None,
+    path: Path = FORWARDS,
+    like_delta: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The scan of some `Inputs` along a path, in the caller's dtype; and its last state."""
     given = Inputs(*tensors)
     u, B, C = given.u, given.B, given.C
     if not are_tensors(*given) or B is None or C is None or B.shape != C.shape:
@@ -198,12 +262,18 @@ def scan_as(
     route, dtype = _scan.choose(u, backend), dtype or result_dtype(u)
     if route.is_reference or 0 in u.shape[1:]:
         _check(given)
-        y, last = in_full_precision(reference.selective_scan, *given, softplus)
-        return y.to(dtype), last
+        path.check(u.shape[2])
+        y, last = in_full_precision(_plain, *given, softplus, path)
+        return (y.contiguous() if like_delta else y).to(dtype), last
+    if given.dt_weight is not None:
+        r = given.delta.mT.float()
+        given = given._replace(delta=(r if r.stride(2) == 1 else r.contiguous()).mT)
     if B.ndim > 2 and C.ndim > 2 and _groups(B) != _groups(C):
         groups = math.lcm(_groups(B), _groups(C))
         given = given._replace(B=_regroup(B, groups), C=_regroup(C, groups))
-    return _scan(route, given, bool(softplus), dtype, needs_grad(*given))[:2]
+    return _scan(route, given, bool(softplus), path, Form(dtype, like_delta), needs_grad(*given))[
+        :2
+    ]
 
 
 def selective_scan(
