@@ -42,6 +42,8 @@ def test_python_blocks(page, desk):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands(page, desk, monkeypatch):
+    if page.name == "export.md":
+        pytest.importorskip("onnxruntime")
     monkeypatch.setattr("scanfuse.measure.bench.sweep.ROUNDS", 1)
     for line in "".join(_blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)

@@ -144,14 +144,6 @@ def test_inference_mode(name):
     assert all(tensor.isfinite().all() for tensor in results.values())
 
 
-def test_onnx_export_gets_the_reference(monkeypatch):
-    import torch.onnx
-
-    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
-    program = torch.export.export(MODULES["C2SSM"](), (_input("C2SSM"),))
-    assert "torch.ops.scanfuse" not in program.graph_module.code
-
-
 def _replicated(module, x):
     parallel = nn.parallel.DistributedDataParallel(module)
     parallel(x).square().mean().backward()

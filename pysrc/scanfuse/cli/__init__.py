@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from scanfuse.cli import measures, pictures
+from scanfuse.cli import exporting, measures, pictures
 from scanfuse.cli.interrupt import interruptible
 from scanfuse.inference.enhance import FILE_ERRORS
 from scanfuse.runtime import processes
@@ -26,6 +26,7 @@ app.command()(pictures.upscale)
 app.command()(pictures.restore)
 app.command()(pictures.train)
 app.command("eval")(pictures.evaluate)
+app.command()(exporting.export)
 
 
 def _without_local_rank(arguments: list[str] | None) -> list[str]:

@@ -45,19 +45,39 @@ def is_captured() -> bool:
     return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
-def is_transformed() -> bool:
-    """Under these transforms a registered op would fail, or drop the tangents unnoticed."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
-        return True
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def constant[F: Callable[..., object]](function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant
+def is_onnx_export() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def is_transformed() -> bool:
+    """Under these transforms a registered op would fail, or drop the tangents unnoticed."""
+    if is_onnx_export():
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def assume(condition: bool) -> None:
+    """Tells a tracer of a fact about sizes that it cannot see."""
+    torch._check(condition)
+
+
+def loop_node(
+    step: Callable[..., list[Tensor]], state: Tensor, inputs: list[Tensor], constants: list[Tensor]
+) -> list[Tensor]:
+    """Runs `state, output = step(state, *inputs[i], *constants)` as one graph node. Returns the
+    last state and the stacked outputs."""
+    from torch._higher_order_ops.scan import scan_op
+
+    return scan_op(step, [state], inputs, tuple(constants))
 
 
 def backward_pass() -> int:

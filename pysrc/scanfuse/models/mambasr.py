@@ -1,6 +1,7 @@
 """MambaSR, which enlarges images at any scale."""
 
 import math
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -33,6 +34,14 @@ UNUSED = ("conv2.", "encoder.sub_mean.", "encoder.add_mean.")
 _INTEGERS = (torch.int64, torch.int32)
 
 
+def _scaled(side: Any, scale: float) -> Any:
+    """A graph gets integers, as a file holds no float64 sizes. The margin gives the same result."""
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        top, bottom = Fraction(scale).limit_denominator().as_integer_ratio()
+        return (2 * side * top + bottom) // (2 * bottom)
+    return torch.sym_int(side * scale + (0.5 + 1e-9))
+
+
 def output_size(sides: Any, scale: Any = None, size: Any = None) -> tuple[int, int]:
     """(H, W): `size` itself, or each side as ⌊side · scale + ½⌋."""
     if (scale is None) == (size is None):
@@ -43,7 +52,7 @@ def output_size(sides: Any, scale: Any = None, size: Any = None) -> tuple[int, i
             raise TypeError(f"scale must be a number or a pair of them, got {scale!r}")
         if not all(0 < s < math.inf for s in scales):
             raise ValueError(f"scale must be positive and finite, got {scale}")
-        size = [math.floor(sides[i] * scales[i] + 0.5) for i in range(2)]
+        size = [_scaled(sides[i], scales[i]) for i in range(2)]
     check_pair("the output's sides", size)
     return size[0], size[1]
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse.reference.conv import conv1x1
+from scanfuse.reference.onnx import has_onnx_form
 from scanfuse.reference.scan import selective_scan
 
 NORM_FLOOR = 1e-12
@@ -25,7 +26,7 @@ def _join(pieces: list[Tensor], fold: int) -> Tensor:
     return torch.cat([torch.cat(pieces[i * fold : (i + 1) * fold], -1) for i in range(fold)], -2)
 
 
-def _heads(x: Tensor, weight: Tensor | None, bias: Tensor | None, heads: int) -> Tensor:
+def by_head(x: Tensor, weight: Tensor | None, bias: Tensor | None, heads: int) -> Tensor:
     if weight is not None:
         x = conv1x1(x, weight, bias)
     return x.unflatten(1, (heads, x.shape[1] // heads))
@@ -44,6 +45,7 @@ def _anchors(maps: Tensor, grid: tuple[int, int], positions: Tensor | None) -> T
     return (windows / windows.sum(1, keepdim=True)) @ maps.flatten(3).mT
 
 
+@has_onnx_form
 def cluster_aggregate(
     x: Tensor,
     alpha: Tensor,
@@ -60,8 +62,8 @@ def cluster_aggregate(
     chosen: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Centroids, scores and indices. `chosen` imposes the indices, to compare across near-ties."""
-    keys = _heads(x, key_weight, key_bias, heads)
-    values = _heads(x, value_weight, value_bias, heads)
+    keys = by_head(x, key_weight, key_bias, heads)
+    values = by_head(x, value_weight, value_bias, heads)
     batch, count = x.shape[0], grid[0] * grid[1]
     alphas = alpha.flatten().expand(fold * fold)
     centroids, scores, indices = [], [], []
@@ -95,6 +97,7 @@ def cluster_aggregate(
     return torch.stack(centroids, 2), _join(scores, fold), None if soft else _join(indices, fold)
 
 
+@has_onnx_form
 def cluster_diffuse(weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int) -> Tensor:
     if indices is not None:
         clusters = torch.arange(weights.shape[3], device=weights.device)[:, None, None]

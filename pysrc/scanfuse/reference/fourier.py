@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scanfuse.reference.conv import conv1x1
+from scanfuse.reference.onnx import has_onnx_form
 
 
+@has_onnx_form
 def fourier_unit(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     batch, _, height, width = x.shape
     if batch == 0:  # which the FFT libraries refuse

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scanfuse.reference.onnx import has_onnx_form
+
 # Time goes by in chunks of about this many states, so no tensor holds them all.
 CHUNK_STATES = 1 << 20
 
@@ -12,9 +14,29 @@ def _per_step(matrix: Tensor, channels: int, steps: slice) -> Tensor:
     """Some steps of B or C, in a shape that broadcasts to (steps, batch, channels, N)."""
     if matrix.ndim == 2:
         return matrix
-    grouped = matrix[:, None] if matrix.ndim == 3 else matrix
-    chunk = grouped[..., steps].permute(3, 0, 1, 2)
+    chunk = matrix[..., steps].permute(3, 0, 1, 2)
     return chunk.repeat_interleave(channels // chunk.shape[2], dim=2)
+
+
+@has_onnx_form
+def recurrence(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, h: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`Σₙ C·h` at each step, and the last h. B and C are (batch, groups, N, L) or (D, N)."""
+    _, channels, length = u.shape
+    chunk = max(16, CHUNK_STATES // max(1, h.numel()))
+    deltas, inputs = (t.permute(2, 0, 1)[..., None].split(chunk) for t in (delta, u))
+    outputs = []
+    for start, step, value in zip(range(0, length, chunk), deltas, inputs, strict=False):
+        steps = slice(start, start + chunk)
+        drives = step * _per_step(B, channels, steps) * value
+        states = []
+        for decay, drive in zip(torch.exp(step * A).unbind(), drives.unbind(), strict=True):
+            h = torch.addcmul(drive, decay, h)
+            states.append(h)
+        outputs.append((torch.stack(states) * _per_step(C, channels, steps)).sum(-1))
+    y = torch.cat(outputs).permute(1, 2, 0) if outputs else u * delta
+    return y, h
 
 
 def selective_scan(
@@ -29,24 +51,13 @@ def selective_scan(
     initial_state: Tensor | None = None,
     delta_softplus: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    batch, channels, length = u.shape
     if delta_bias is not None:
         delta = delta + delta_bias[:, None]
     if delta_softplus:
         delta = F.softplus(delta, threshold=40)
-    h = u.new_zeros(batch, *A.shape) if initial_state is None else initial_state.clone()
-    chunk = max(16, CHUNK_STATES // max(1, h.numel()))
-    deltas, inputs = (t.permute(2, 0, 1)[..., None].split(chunk) for t in (delta, u))
-    outputs = []
-    for start, step, value in zip(range(0, length, chunk), deltas, inputs, strict=False):
-        steps = slice(start, start + chunk)
-        drives = step * _per_step(B, channels, steps) * value
-        states = []
-        for decay, drive in zip(torch.exp(step * A).unbind(), drives.unbind(), strict=True):
-            h = torch.addcmul(drive, decay, h)
-            states.append(h)
-        outputs.append((torch.stack(states) * _per_step(C, channels, steps)).sum(-1))
-    y = torch.cat(outputs).permute(1, 2, 0) if outputs else u * delta
+    h = u.new_zeros(u.shape[0], *A.shape) if initial_state is None else initial_state.clone()
+    B, C = (matrix[:, None] if matrix.ndim == 3 else matrix for matrix in (B, C))
+    y, h = recurrence(u, delta, A, B, C, h)
     if D is not None:
         y = y + D[:, None] * u
     return (y if z is None else y * F.silu(z)), h
