@@ -67,7 +67,7 @@ def sampled_spans(sides: Sequence[int], fold: int, positions: Tensor) -> Spans:
 
     def spans(side: int, fractions: Tensor) -> Tensor:
         start, length = _edges(side, fold, positions.device)
-        centre = (fractions.float() * length).long().clamp(min=0).minimum(length - 1)
+        centre = (fractions.float().clamp(0, 1) * length).long().clamp(min=0).minimum(length - 1)
         ends = (centre - 1).clamp(min=0), (centre + 2).minimum(length)
         return start[..., None] + torch.stack(ends, 2)
 
