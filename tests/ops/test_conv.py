@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from scanfuse.measure import samples
+from scanfuse.measure.samples.conv import up_and_down
 from scanfuse.ops.conv import resample
 from tests.support import assert_matches, needs
 
@@ -53,15 +54,17 @@ def test_a_wide_gate(variant):
     assert_matches(variant, needs(variant, samples.norm_gate((1, 130, 2, 3), wide=70)))
 
 
-@pytest.mark.parametrize("size", [(2, 2), (6, 10)], ids=str)
-def test_folded_first_and_last_convolutions(variant, size):
-    def run(x, **weights):
-        first, second, third, fourth = zip(*[iter(weights.values())] * 2, strict=True)
-        return resample.up_then_conv(resample.conv_then_down(x, first, second), third, fourth)
+@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize("shape", [(2, 6, 1, 1), (1, 48, 3, 5)], ids=str)
+def test_changes_of_resolution(variant, shape, folded):
+    """On every back end, as those without these kernels use their others."""
+    assert_matches(variant, up_and_down(shape, 33 if shape[1] > 6 else 3, folded))
 
-    shapes = (5, 3, 3, 3), (5,), (6, 20, 1, 1), (6,), (16, 6, 1, 1), (16,), (3, 4, 3, 3), (3,)
-    tensors = {
-        "x": torch.randn(2, 3, *size),
-        **{f"w{i}": torch.randn(s) for i, s in enumerate(shapes)},
-    }
-    assert_matches(variant, samples.Call("conv3x3", run, tensors))
+
+def test_the_last_convolution_crops_to_its_residual(variant):
+    def run(x, image, up, up_bias, last, last_bias, **_):
+        return resample.up_then_conv(x, (up, up_bias), (last, last_bias), image[:, :, :-3, :-1])
+
+    tensors = up_and_down((2, 6, 4, 5), folded=True).tensors
+    used = {name: t for name, t in tensors.items() if not name.startswith(("down", "first"))}
+    assert_matches(variant, samples.Call("grow", run, used))

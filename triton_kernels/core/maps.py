@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .products import dot
-from .tiles import disguised, origin, read_matrix, revealed, strided
+from .tiles import disguised, loose, origin, read_matrix, revealed, strided, tight
 
 # Specialising on these would compile a kernel anew for each kind of image size.
 SIDES = ("height", "width", "jobs")
@@ -31,6 +31,17 @@ def planar_or_aligned(x: Tensor | None) -> Any:
     if x is None or x.stride(3) == 1 or x.stride()[1:3] != (x.shape[2], 1):
         return aligned(x)
     return x, *map(disguised, x.stride()), tl.constexpr(True)
+
+
+def steady(x: Tensor | None) -> Any:
+    """`aligned`; but `loose` for a map such as an image, whose loads could not be vectors anyway.
+    A kernel calls `resolved` on it."""
+    return loose(x) if x is not None and (x.stride(3) != 1 or x.shape[3] % 2) else aligned(x)
+
+
+@triton.jit
+def resolved(tensor: tl.tuple) -> tl.tuple:
+    return tight(tensor) if len(tensor) == 5 else tensor
 
 
 @triton.jit
@@ -100,7 +111,7 @@ def write_pixels(
 
 
 @triton.jit
-def read_window(
+def window_places(
     tensor: tl.tuple,
     pixels: tl.tuple,
     k: tl.tensor,
@@ -109,9 +120,9 @@ def read_window(
     C: tl.constexpr,
     SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
-) -> tl.tensor:
-    """What a SIZE × SIZE convolution sees from each output pixel, of a map with those sides and
-    zeros round it. k counts (row, column, channel)."""
+) -> tl.tuple:
+    """The pointers to what a SIZE × SIZE convolution sees from each of its output pixels, and
+    which are on the map, whose sides those are. k counts (row, column, channel)."""
     PAD: tl.constexpr = (SIZE - STRIDE) // 2
     down, right = k // (C * SIZE) - PAD, k // C % SIZE - PAD
     y, x = STRIDE * pixels[1], STRIDE * pixels[2]
@@ -123,7 +134,7 @@ def read_window(
         across += (k % C).to(tl.int64) * tensor[4]
     else:
         across = _across(tensor, k)
-    return tl.load(pixel_starts(tensor, (pixels[0], y, x)) + across[None, :], mask, other=0.0)
+    return pixel_starts(tensor, (pixels[0], y, x)) + across[None, :], mask
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .maps import aligned, pixel_block, planar_or_aligned, read_pixels, read_window
+from .maps import pixel_block, planar_or_aligned, read_pixels, resolved, steady, window_places
 from .products import dot
-from .tiles import disguised, dot_side, launch, loose, read_row, revealed, tight, write
+from .tiles import disguised, dot_side, launch, read_row, revealed, tight, write
 
 PROGRAMS = 528  # of a sum over pixels. It depends on no device, so neither does the order.
 
@@ -103,12 +103,9 @@ def _outer_sum_kernel(
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
     PIXELS: tl.constexpr,
-    LOOSE: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> None:
     """A program has one tile of one part. Those of a part are neighbours, and share the cache."""
-    if LOOSE:
-        x = tight(x)
     DEPTH: tl.constexpr = SIZE * SIZE * C
     LINES: tl.constexpr = (OUTPUTS + DOWN - 1) // DOWN
     TILES: tl.constexpr = (DEPTH + ACROSS - 1) // ACROSS
@@ -122,7 +119,8 @@ def _outer_sum_kernel(
     while block < blocks:
         pixels = pixel_block(group * blocks + block, height, width, PIXELS)
         left = read_pixels(y, pixels, o, OUTPUTS)
-        right = read_window(x, pixels, k, x_height, x_width, C, SIZE, STRIDE)
+        places, mask = window_places(resolved(x), pixels, k, x_height, x_width, C, SIZE, STRIDE)
+        right = tl.load(places, mask, other=0.0)
         total = dot(tl.trans(left), gated(right, gate, pixels, width, k, C), OPERANDS, total)
         y_total += left
         x_total += right.to(tl.float32)
@@ -150,7 +148,7 @@ def outer_sums(
     window: tuple[int, int] = (1, 1),
 ) -> list[Sum]:
     """For `add_up`: `out[o, k] = Σ y[..., o] · x[..., k]` over the pixels of two maps, and each
-    one's own sum. With a window (size, stride), k is as `read_window` has it."""
+    one's own sum. With a window (size, stride), k is as `window_places` has it."""
     (batch, height, width, outputs), channels = y.shape, x.shape[3]
     depth, groups = window[0] ** 2 * channels, batch if per_item else 1
     down, across = dot_side(outputs, 64), dot_side(depth, 128 if x_sum is None else 64)
@@ -162,11 +160,10 @@ def outer_sums(
         None if result is None else y.new_empty(count, groups, *shape, dtype=torch.float32)
         for result, *shape in ((out, outputs, depth), (y_sum, outputs), (x_sum, depth))
     )
-    is_loose = channels % 2 == 1  # as an image is: its loads could not be vectors anyway
-    right = loose if is_loose else planar_or_aligned if window == (1, 1) else aligned
+    right = planar_or_aligned if window == (1, 1) else steady
     tensors = products, y_sums, x_sums, planar_or_aligned(y), right(x)
     sizes = height, width, *x.shape[1:3], blocks, count, outputs, channels, *window
-    constants = down, across, pixels, is_loose, operands
+    constants = down, across, pixels, operands
     gate = Gate(gate.by_channel, gate.by_pixel)
     launch(_outer_sum_kernel, count * tiles, *tensors, gate, *sizes, *constants)
     assert products is not None

@@ -79,12 +79,13 @@ def launch(
     *arguments: Any,
     warps: int = 4,
     registers: int = 255,
+    stages: int = 1,
     **constants: Any,
 ) -> None:
     """On a 1D grid, as the other two axes end at 65,535."""
     # Left to itself, NVIDIA's assembler spills a few values to reach a rounder register count.
     limit = {"maxnreg": min(registers, 2048 // warps)} if is_cuda() else {}
-    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": True, **limit}
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True, **limit}
     named = {name: _unpacked(argument) for name, argument in constants.items()}
     kernel[(programs,)](*map(_unpacked, arguments), **named, **options)
 

@@ -415,6 +415,36 @@ class Kernels:
         /,
     ) -> None: ...
 
+    # A convolution of stride 2 from a large map to a small one, and its transpose. The weight is
+    # (small's channels, large's, S, S), with S 2 or 4. The large map has zeros round it, and its
+    # sides are at most twice the small one's.
+
+    def shrink(
+        self, small: Tensor, large: Tensor, weight: Tensor, bias: Tensor | None, /
+    ) -> None: ...
+
+    def grow(
+        self,
+        large: Tensor,
+        small: Tensor,
+        weight: Tensor,
+        spread: Tensor | None,
+        residual: Tensor | None,
+        /,
+    ) -> None:
+        """`spread` (large's channels, S, S) is the weight of one more channel, of ones."""
+
+    def resample_sums(
+        self,
+        dweight: Tensor,
+        dbias: Tensor | None,
+        dspread: Tensor | None,
+        small: Tensor,
+        large: Tensor,
+        /,
+    ) -> None:
+        """The gradients of either one's parameters, from its input and its output's gradient."""
+
     def modulator_gates(self, gates: Gates, x: Tensor, weights: ModulatorWeights, /) -> None: ...
 
     def modulator_gates_backward(

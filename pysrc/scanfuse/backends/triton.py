@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from scanfuse.backends.gpu import GpuKernels
+from scanfuse.backends.gpu.library import Library
 from scanfuse.backends.signatures import DepthwiseWeights, Norm, Operands, Term
 
 if TYPE_CHECKING:  # the same package, under its name in the source tree
     import triton_kernels as launchers
 else:
     from scanfuse import _triton as launchers
+
+# Of a weight. Past it the products are the limit and not memory, and cuDNN is better at those.
+LARGEST_3X3 = 64 * 64 * 9
 
 
 def _with_rule(launcher: Callable[..., None]) -> Callable[..., None]:
@@ -56,6 +60,28 @@ class TritonKernels(GpuKernels):
 
     def pointwise_backward(self, grads: list[Term], terms: list[Term], dy: Tensor) -> None:
         launchers.pointwise_backward(grads, terms, dy, self.operands(terms[0].x, "conv"))
+
+    def conv3x3(self, out: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
+        if weight.numel() > LARGEST_3X3:
+            return Library(self).conv3x3(out, x, weight, *rest)
+        launchers.convolve(self.operands(x, "conv"), out, x, weight.unflatten(2, (3, 3)), *rest)
+
+    def conv3x3_backward(
+        self, dweight: Tensor, dbias: Tensor | None, x: Tensor, dy: Tensor
+    ) -> None:
+        if dweight.numel() > LARGEST_3X3:
+            return Library(self).conv3x3_backward(dweight, dbias, x, dy)
+        grads = dweight.unflatten(2, (3, 3)), dbias, None
+        launchers.window_sums(self.operands(x, "conv"), *grads, dy, x)
+
+    def shrink(self, small: Tensor, large: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        launchers.convolve(self.operands(small, "conv"), small, large, weight, bias)
+
+    def grow(self, large: Tensor, small: Tensor, *rest: Any) -> None:
+        launchers.convolve_transposed(self.operands(small, "conv"), large, small, *rest)
+
+    def resample_sums(self, *tensors: Any) -> None:
+        launchers.window_sums(self.operands(tensors[-2], "conv"), *tensors)
 
     def _depthwise_operands(self, x: Tensor, weights: DepthwiseWeights) -> Operands:
         """A state-space layer opens with a Linear, and the gated FFN with a convolution."""

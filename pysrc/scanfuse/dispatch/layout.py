@@ -8,9 +8,15 @@ from torch import Tensor
 from scanfuse.dispatch.recycling import recycled_storage
 
 
-def new_map(like: Tensor, channels: int, dtype: torch.dtype | None = None) -> Tensor:
-    """An uninitialised channels-last map with the batch and size of `like`."""
+def new_map(
+    like: Tensor,
+    channels: int,
+    dtype: torch.dtype | None = None,
+    sides: tuple[int, int] | None = None,
+) -> Tensor:
+    """An uninitialised channels-last map with the batch of `like`, and by default its size."""
     (batch, _, height, width), dtype = like.shape, dtype or like.dtype
+    height, width = sides or (height, width)
     shape, row = (batch, channels, height, width), width * channels
     strides = height * row, 1, row, channels
     storage = recycled_storage(like, batch * height * row * dtype.itemsize)

@@ -211,6 +211,6 @@ class C2SSM(nn.Module):
             else:
                 x = decoder(reduce(torch.cat([x, skips.pop()], 1)))
             x = up(x)
-        weights = self._tail.weights(self)
-        x = resample.up_then_conv(x, *weights) if weights else self.output_proj(self.up(x))
-        return image + crop_or_pad(x, height, width)
+        if weights := self._tail.weights(self):
+            return resample.up_then_conv(x, *weights, residual=image)
+        return image + crop_or_pad(self.output_proj(self.up(x)), height, width)

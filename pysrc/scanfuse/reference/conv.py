@@ -47,3 +47,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, path
     padded = F.pad(path.along(x), (weight.shape[1] - 1, 0))
     y = path.back(F.conv1d(padded, weight[:, None], bias, groups=weight.shape[0]))
     return F.silu(y) if silu else y
+
+
+def up(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.pixel_shuffle(conv1x1(x, weight, bias), 2)

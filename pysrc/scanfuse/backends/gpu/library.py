@@ -1,4 +1,4 @@
-"""The FFT conv block's convolutions, for a back end that has no kernel for them: cuDNN's."""
+"""cuDNN's convolutions: wide 3×3s, and the FFT conv block's on a back end that has no others."""
 
 from typing import Any
 
@@ -19,17 +19,16 @@ def _gated(x: Tensor, term: Term) -> Tensor:
 
 
 def _finish(out: Tensor, y: Tensor, other: Tensor | None, relu: bool) -> None:
+    if other is not None:
+        y = torch.add(y, other, out=out)
     if relu:
         torch.clamp(y.to(out.dtype), min=0, out=out)
-    elif other is not None:
-        torch.add(y, other, out=out)
-    else:
+    elif other is None:
         out.copy_(y)
 
 
 class Library(Kernels):
-    """As the block calls them: a term has no bias, no gate by pixel, and one weight for all items;
-    and a ReLU follows no sum."""
+    """As in the block, a term has no bias, no gate by pixel, and one weight for all items."""
 
     def __init__(self, kernels: Kernels) -> None:
         self.operands, self.kernels = kernels.operands, kernels

@@ -18,7 +18,7 @@ from scanfuse.measure.samples.record import (
     random_weight,
     record,
 )
-from scanfuse.ops.conv import causal, depthwise
+from scanfuse.ops.conv import causal, depthwise, resample
 from scanfuse.ops.conv.conv3x3 import conv3x3 as run_conv3x3
 from scanfuse.ops.conv.pointwise import pointwise as run_pointwise
 from scanfuse.reference.paths import Path
@@ -92,3 +92,30 @@ def causal_conv(
     path = Path(reverse, shape[2] if sliced else 1)
     run = functools.partial(causal.causal_conv, silu=silu, path=path)
     return Call("causal_conv", run, tensors | {"bias": torch.randn(shape[1])})
+
+
+@record(
+    checked={"up and down": {}, "up and down, with 3×3s": {"folded": True}},
+    large=range(1, 41),
+    folded=[False, True],
+)
+def up_and_down(shape: Shape = SMALL, large: int = 3, folded: bool = False) -> Call:
+    """C²SSM's steps between its levels; or its last step, and then its first."""
+    (batch, channels, height, width), between = shape, 5 if folded else large
+    weights = {"up": (4 * between, channels, 1, 1), "down": (channels, 4 * between, 1, 1)}
+    if folded:
+        weights |= {"last": (large, between, 3, 3), "first": (between, large, 3, 3)}
+    tensors = {"x": random_map(shape)}
+    for name, sides in weights.items():
+        tensors |= {name: random_weight(*sides), f"{name}_bias": torch.randn(sides[0])}
+    if folded:
+        tensors["image"] = torch.randn(batch, large, 2 * height, 2 * width)
+
+    def run(x: Tensor, **given: Tensor) -> Tensor:
+        up, down, *convs = ((given[name], given[f"{name}_bias"]) for name in weights)
+        if not folded:
+            return resample.down(resample.up(x, *up), *down)
+        image = resample.up_then_conv(x, up, convs[0], given["image"])
+        return resample.conv_then_down(image, convs[1], down)
+
+    return Call("shrink", run, tensors, rounds_inside=True)

@@ -10,7 +10,7 @@ from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import check, check_beside, check_map, check_positive
 from scanfuse.dispatch.gradients import before_relu
 from scanfuse.dispatch.layout import new_map, pixel_count, pixels
-from scanfuse.dispatch.precision import like
+from scanfuse.dispatch.precision import as_autocast_would, like
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import conv as reference
 
@@ -95,4 +95,4 @@ def conv3x3(
     route = _conv3x3.choose(x, prefer=prefer)
     if route.is_reference:
         return reference.conv3x3(x, *like(x, weight, bias, residual, relu))
-    return _conv3x3(route, x, weight, bias, residual, relu)
+    return _conv3x3(route, as_autocast_would(x), weight, bias, residual, relu)

@@ -7,71 +7,57 @@ from torch import Tensor
 from scanfuse import backends
 from scanfuse.dispatch.precision import in_full_precision, like
 from scanfuse.ops.conv.conv3x3 import conv3x3
-from scanfuse.ops.conv.pointwise import pointwise
+from scanfuse.ops.conv.padding import crop_or_pad
+from scanfuse.ops.conv.strided import grow, shrink
 from scanfuse.reference import conv as reference
 
 Affine = tuple[Tensor, Tensor]
-
-
-def _strided(x: Tensor, weight: Tensor, bias: Tensor, padding: int) -> Tensor:
-    x = x.contiguous(memory_format=torch.channels_last)
-    return F.conv2d(x, weight.to(x.dtype), bias.to(x.dtype), stride=2, padding=padding)
 
 
 def down(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Pixel-unshuffle by 2, then 1×1."""
     if backends.wants_reference(x):
         return reference.down(x, *like(x, weight, bias))
-    return _strided(x, weight.reshape(weight.shape[0], -1, 2, 2), bias, 0)
+    return shrink(x, weight.reshape(weight.shape[0], -1, 2, 2), bias)
 
 
 def up(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """1×1, then pixel-shuffle by 2."""
-    return F.pixel_shuffle(pointwise(x, weight, bias), 2)
+    if backends.wants_reference(x):
+        return reference.up(x, *like(x, weight, bias))
+    return grow(x, weight.flatten(1).T.unflatten(1, (-1, 2, 2)), bias.unflatten(0, (-1, 2, 2)))
 
 
-def _taps(like: Tensor) -> Tensor:
-    """[a, u, t] is 1 where tap u, from pixel a of a pair, lands on the t-th of the four it sees."""
-    steps = torch.arange(4, device=like.device)
-    return (steps[:2, None, None] + steps[:3, None] == steps).to(like.dtype)
+def _overlap(squares: Tensor, taps: Tensor) -> Tensor:
+    """Joins (a, between, 4) and (b, 3, 3, between) into (a, b, 4, 4): each of a square's four
+    pixels has its 3×3."""
+    taps = taps.reshape(-1, squares.shape[1]).expand(len(squares), -1, -1)
+    return F.fold(taps.bmm(squares), (4, 4), 3)
 
 
 def _fold_stem(conv: Tensor, conv_bias: Tensor, mix: Tensor, mix_bias: Tensor) -> Affine:
-    mix, taps = mix.reshape(mix.shape[0], -1, 2, 2), _taps(conv)
-    product = torch.einsum("ocab,ciuv->oiaubv", mix, conv)
-    weight = taps.flatten(0, 1).T @ product.flatten(4).flatten(2, 3) @ taps.flatten(0, 1)
-    return weight, mix_bias + (mix * conv_bias[:, None, None]).sum((1, 2, 3))
+    mix = mix.reshape(len(mix), -1, 4)
+    return _overlap(mix, conv.movedim(0, -1)), mix_bias.addmv(mix.sum(2), conv_bias)
 
 
 def conv_then_down(x: Tensor, conv: Affine, mix: Affine) -> Tensor:
     """3×3 and `down`, as one 4×4 convolution of stride 2."""
     if backends.wants_reference(x):
         return down(conv3x3(x, *conv), *mix)
-    weight, bias = in_full_precision(_fold_stem, *conv, *mix)
-    return _strided(x, weight, bias, 1)
+    return shrink(x, *in_full_precision(_fold_stem, *conv, *mix))
 
 
-def _fold_tail(mix: Tensor, mix_bias: Tensor, conv: Tensor, height: int, width: int) -> Affine:
-    # The bias of the 1×1 is one more input channel: ones on the map, and zeros beyond it.
-    mix = torch.cat([mix.flatten(1), mix_bias[:, None]], 1).unflatten(0, (-1, 2, 2))
-    taps = F.pad(_taps(conv), (1, 1)).unflatten(2, (3, 2))
-    spread = torch.einsum("cmuv,aupe->cmvape", conv, taps)
-    spread = torch.einsum("cmvape,bvqf->cabpqmef", spread, taps)
-    weight = torch.einsum("cabpqmef,mefi->cabipq", spread, mix).flatten(0, 2)
-    rows, columns = (
-        F.pad(conv.new_ones(size), (1, 1))[
-            torch.arange(size, device=conv.device)[:, None] + torch.arange(3, device=conv.device)
-        ]
-        for size in (height, width)
-    )
-    by_row = torch.einsum("yp,cpq->yqc", rows, weight[:, -1])
-    return weight[:, :-1], (columns @ by_row).movedim(-1, 0)
+def _fold_tail(mix: Tensor, mix_bias: Tensor, conv: Tensor, conv_bias: Tensor) -> Affine:
+    """The bias of the 1×1 is one more input channel: ones on the map, and zeros beyond it. That of
+    the 3×3 joins its middle taps, which cover each output pixel once."""
+    squares = torch.cat([mix.flatten(1).T, mix_bias[None]]).unflatten(1, (-1, 4))
+    weight, spread = _overlap(squares, conv.flip(2, 3).movedim(1, -1)).split(len(squares) - 1)
+    return weight, spread[0] + F.pad(conv_bias[:, None, None].expand(-1, 2, 2), (1, 1, 1, 1))
 
 
-def up_then_conv(x: Tensor, mix: Affine, conv: Affine) -> Tensor:
-    """`up` and 3×3, as one 3×3 convolution at half size."""
+def up_then_conv(x: Tensor, mix: Affine, conv: Affine, residual: Tensor) -> Tensor:
+    """`up` and 3×3, as one transposed 4×4 convolution; cropped to the residual, and added to it."""
     if backends.wants_reference(x):
-        return conv3x3(up(x, *mix), *conv)
-    weight, bias_map = in_full_precision(_fold_tail, *mix, conv[0], x.shape[2], x.shape[3])
-    bias_map = bias_map.expand(x.shape[0], -1, -1, -1)
-    return F.pixel_shuffle(conv3x3(x, weight, conv[1].repeat_interleave(4), residual=bias_map), 2)
+        y = conv3x3(up(x, *mix), *conv)
+        return residual + crop_or_pad(y, residual.shape[2], residual.shape[3])
+    return grow(x, *in_full_precision(_fold_tail, *mix, *conv), residual)
