@@ -160,7 +160,7 @@ def _activation_kernel(
     """The programs of one walk are neighbours, so they find its input in the cache."""
     LANES: tl.constexpr = 64 // (1 + GATED)
     CHUNKS: tl.constexpr = (HIDDEN + LANES - 1) // LANES
-    DEPTH: tl.constexpr = 16 if C <= 16 else 32
+    DEPTH: tl.constexpr = 16 if C <= 16 or OPERANDS == "float32" else 32
     sides, first = (batch, height, width), tl.program_id(0) // CHUNKS * span
     top, zero = first - 1, tl.zeros((64, COLUMNS), tl.float32)
     begun = zero, zero

@@ -11,6 +11,11 @@ def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.conv2d(x, weight.flatten(1)[..., None, None], bias)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same, where the published layer is a Linear. On a GPU that sets its precision."""
+    return F.linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+
+
 def _finish(y: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
     if residual is not None:
         y = y + residual
@@ -40,7 +45,10 @@ def conv3x3(
 
 
 def down(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.conv2d(F.pixel_unshuffle(x, 2), weight, bias)
+    y = F.pixel_unshuffle(x, 2)
+    if x.shape[0] == 0:  # which that leaves as it is
+        y = y.reshape(0, weight.shape[1], x.shape[2] // 2, x.shape[3] // 2)
+    return F.conv2d(y, weight, bias)
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, path: Path) -> Tensor:

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.reference.conv import conv1x1
+from scanfuse.reference.conv import conv1x1, linear
 from scanfuse.reference.norm import RMS_EPS, channel_norm
 
 
@@ -14,7 +14,7 @@ def _depthwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def depthwise_silu(
     x: Tensor, in_weight: Tensor, in_bias: Tensor | None, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    return F.silu(_depthwise(conv1x1(x, in_weight, in_bias), weight, bias))
+    return F.silu(_depthwise(linear(x, in_weight, in_bias), weight, bias))
 
 
 def gated_ffn(

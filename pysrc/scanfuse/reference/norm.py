@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.reference.conv import conv1x1
+from scanfuse.reference.conv import linear
 
 RMS_EPS = 1e-6
 
@@ -31,7 +31,7 @@ def norm_gate(
 ) -> Tensor:
     if shift is not None:
         y = y + shift[:, None, None]
-    z = conv1x1(x, gate_weight, gate_bias)
+    z = linear(x, gate_weight, gate_bias)
     normed = channel_norm(y, norm_weight, norm_bias, True, eps)
-    out = conv1x1(normed * F.silu(z), out_weight, out_bias)
+    out = linear(normed * F.silu(z), out_weight, out_bias)
     return out if residual is None else out + residual
