@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from scanfuse.measure import samples
+from scanfuse.dispatch import precision
+from scanfuse.measure import check, samples
 from scanfuse.measure.samples.conv import up_and_down
 from scanfuse.ops.conv import resample
-from tests.support import assert_matches, needs
+from tests.oracle import TF32_EPS, Oracle
+from tests.support import assert_matches, changed, needs
 
 
 @pytest.mark.parametrize(
@@ -68,3 +70,42 @@ def test_the_last_convolution_crops_to_its_residual(variant):
     tensors = up_and_down((2, 6, 4, 5), folded=True).tensors
     used = {name: t for name, t in tensors.items() if not name.startswith(("down", "first"))}
     assert_matches(variant, samples.Call("grow", run, used))
+
+
+def _without(call, name):
+    call.tensors[name].zero_()
+    return call
+
+
+NO_RESIDUAL = {
+    "ffn, 32 wide": lambda: samples.gated_ffn((1, 32, 2, 24), 30, outputs=32),
+    "ffn, 128 wide": lambda: samples.gated_ffn((1, 128, 2, 24), 30, outputs=128),
+    "silu": lambda: samples.depthwise_silu((1, 128, 2, 24), 64),
+    "gate": lambda: _without(samples.norm_gate((1, 128, 4, 8), 32), "residual"),
+    "1×1": lambda: _without(samples.pointwise((1, 125, 4, 8), 64), "residual"),
+    "3×3": lambda: _without(samples.conv3x3((1, 16, 4, 8), 32), "residual"),
+    "up and down": lambda: _without(up_and_down((1, 16, 4, 8), folded=True), "image"),
+}
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize(
+    "operands",
+    ["tf32", torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.matrix)],
+    ids=str,
+)
+@pytest.mark.parametrize("name", NO_RESIDUAL)
+def test_narrow_products_err_at_most_twice_as_much(variant, name, operands, monkeypatch):
+    """Cut operands would also shrink the FFN's result, by 0.2%."""
+    if variant.backend != "triton":
+        pytest.skip("only Triton narrows these products")
+    call, eps = NO_RESIDUAL[name](), TF32_EPS
+    if operands == "tf32":
+        monkeypatch.setattr(precision, "operands", lambda *_: "tf32")
+    else:
+        call, eps = changed(call, lambda t: t.to(operands)), torch.finfo(operands).eps
+    found, oracle = check.results(call, lambda t: t.to(variant.device)), Oracle(call, eps=eps)
+    assert not oracle.faults(found, call.tolerance, [operands])
+    y, exact = found["output 0"].cpu(), oracle.exact["output 0"]
+    assert check.relative_error(y, exact) > eps / 20
+    assert abs((y * exact).sum() / exact.square().sum() - 1) < eps / 4

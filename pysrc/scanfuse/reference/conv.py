@@ -45,10 +45,9 @@ def conv3x3(
 
 
 def down(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    y = F.pixel_unshuffle(x, 2)
-    if x.shape[0] == 0:  # which that leaves as it is
-        y = y.reshape(0, weight.shape[1], x.shape[2] // 2, x.shape[3] // 2)
-    return F.conv2d(y, weight, bias)
+    if x.shape[0] == 0:  # pixel_unshuffle would leave its shape as it is
+        return F.conv2d(x, weight.reshape(len(weight), -1, 2, 2), bias, stride=2)
+    return F.conv2d(F.pixel_unshuffle(x, 2), weight, bias)
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, path: Path) -> Tensor:
@@ -57,5 +56,11 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, path
     return F.silu(y) if silu else y
 
 
+def pixel_shuffle(x: Tensor) -> Tensor:
+    if x.shape[0] == 0:  # torch's gradient would have the wrong shape
+        return x.reshape(0, x.shape[1] // 4, 2 * x.shape[2], 2 * x.shape[3])
+    return F.pixel_shuffle(x, 2)
+
+
 def up(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.pixel_shuffle(conv1x1(x, weight, bias), 2)
+    return pixel_shuffle(conv1x1(x, weight, bias))

@@ -18,6 +18,7 @@ from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.conv.conv3x3 import conv3x3
 from scanfuse.ops.conv.padding import crop_or_pad
 from scanfuse.ops.conv.pointwise import pointwise
+from scanfuse.reference.conv import pixel_shuffle
 
 
 def _check_weight(weight: Tensor, small: int | str, large: int | str, x: Tensor) -> None:
@@ -146,7 +147,7 @@ def grow(x: Tensor, weight: Tensor, spread: Tensor, residual: Tensor | None = No
     else:
         ones = in_full_precision(_spread_map, spread, x.shape[2], x.shape[3])
         y = conv3x3(x, _as_3x3(weight), residual=ones.expand(x.shape[0], -1, -1, -1))
-    y = F.pixel_shuffle(y, 2)
+    y = pixel_shuffle(y)
     return (
         y if residual is None else residual + crop_or_pad(y, residual.shape[2], residual.shape[3])
     )
