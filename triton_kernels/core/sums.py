@@ -54,6 +54,7 @@ def add_up(*sums: Sum) -> None:
     for out, parts in sums:
         if out is not None:
             columns = 16 if out.numel() <= 8192 else 128  # a large result has few parts
+            columns = 1024 if len(parts) <= 8 else columns
             missing, programs = 4 - out.ndim, triton.cdiv(out.numel(), columns)
             place = out, *map(disguised, (0,) * missing + out.stride())
             shape = tuple(map(disguised, (1,) * missing + out.shape))
