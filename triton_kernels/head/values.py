@@ -68,7 +68,9 @@ class Values(NamedTuple):
     def arguments(self) -> tuple[object, ...]:
         inputs = 0 if self.product is None else self.product.x.shape[3]
         settings = inputs, self.operands, self.is_rounded
-        return self.product, self.blend, *self.sides, *self.place, *settings
+        # Triton 3.6 cannot ask whether such a tuple is None, so its fields are None instead.
+        parts = self.product or Product._make([None] * 3), self.blend or Blend._make([None] * 4)
+        return *parts, *self.sides, *self.place, *settings
 
 
 @triton.jit
@@ -155,6 +157,12 @@ def _add_product(
     return total
 
 
+@triton.jit
+def _run_of_pixels(tile: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tuple:
+    item, y, x, real = pixel_block(tile, height, width, PIXELS)
+    return item, tl.minimum(y, height - 1), x, real
+
+
 @triton.jit(do_not_specialize=SIDES)
 def _table_kernel(
     table: tl.tuple,
@@ -168,7 +176,7 @@ def _table_kernel(
     OPERANDS: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (N + BLOCK - 1) // BLOCK
-    cells = tile_of(tl.program_id(0) // (4 * PARTS), None, height, width)
+    cells = _run_of_pixels(tl.program_id(0) // (4 * PARTS), height, width)
     corner = tl.program_id(0) // PARTS % 4
     first, n, real = outputs_of(tl.program_id(0) % PARTS, tl.arange(0, BLOCK), (BLOCK, N))
     n += first
@@ -192,9 +200,8 @@ def head_table(table: Tensor, features: Tensor, packed: Tensor, operands: str) -
 def tile_of(tile: tl.tensor, blend: tl.tuple, height: tl.tensor, width: tl.tensor) -> tl.tuple:
     """Its pixels, and on a grid its first row and column. A pixel outside the band is moved inside,
     so that reading needs no mask."""
-    if blend is None:
-        item, y, x, real = pixel_block(tile, height, width, PIXELS)
-        found = item, tl.minimum(y, height - 1), x, real, 0, 0
+    if blend.table is None:
+        found = _run_of_pixels(tile, height, width)
     else:
         across, down, p = tl.cdiv(width, COLUMNS), tl.cdiv(height, ROWS), tl.arange(0, PIXELS)
         top, left = tile // across % down * ROWS, tile % across * COLUMNS
@@ -277,11 +284,11 @@ def values_of(
     ROUNDED: tl.constexpr,
 ) -> tl.tensor:
     """(pixels, a part of the outputs), and zero where one is not real. See `outputs_of`."""
-    if blend is None:
+    if blend.table is None:
         total = tl.zeros((PIXELS, OUTPUTS[0]), tl.float32)
     else:
         total = _blended(blend, tile, place, part, OUTPUTS)
-    if product is not None:
+    if product.x is not None:
         first, n, real = outputs_of(part, tl.arange(0, OUTPUTS[0]), OUTPUTS)
         total = _add_product(
             total, product.x, tile, product.packed, 0, first + n, real, K, OPERANDS, ROUNDED

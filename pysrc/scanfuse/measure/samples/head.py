@@ -58,7 +58,7 @@ def head_at_queries(shape: Shape = SMALL, count: int = 30, width: int = 24, head
         items = torch.arange(features.shape[0], device=features.device)[:, None]
         sizes = torch.cat([2 * shape[2] + 5 * items, 3 * shape[3] - items % 2], 1)
         steps = torch.arange(2 * count, device=features.device).view(count, 2)
-        queries = (steps**2 + items[..., None]) % 1009 % sizes[:, None]
+        queries = (571 * steps + items[..., None]) ** 2 % 1009 % sizes[:, None]
         return folding.head_at(features, queries, sizes, weights)
 
     return _call(run, shape, width, heads)
