@@ -4,7 +4,13 @@ import torch
 
 import scanfuse as sf
 from scanfuse.measure import samples
-from tests.support import assert_close, assert_matches, changed
+from tests.support import (
+    NARROW_OPERANDS,
+    assert_close,
+    assert_matches,
+    assert_narrow_products_match,
+    changed,
+)
 
 
 @pytest.mark.parametrize("size", [(2, 2), (4, 6), (7, 11), (13, 8), (15, 14), (1, 1511)], ids=str)
@@ -55,3 +61,20 @@ def test_against_a_full_complex_transform(variant, width):
     expected = np.fft.ifft2(half, s=(5, width), axes=(1, 2), norm="ortho").real
     found = sf.fourier_unit(x.to(variant.device), weight[..., None, None].to(variant.device))
     assert_close(found[0], torch.from_numpy(expected))
+
+
+@pytest.mark.kernels_only
+@NARROW_OPERANDS
+@pytest.mark.parametrize("draw", [samples.fourier_unit, samples.fft_conv_block])
+def test_narrow_products_err_at_most_twice_as_much(variant, draw, operands):
+    assert_narrow_products_match(variant, draw((1, 128, 3, 4)), operands)
+
+
+def test_a_block_over_several_tiles(variant):
+    """Of pixels, of frequencies and of the gate's channels."""
+    assert_matches(variant, samples.fft_conv_block((2, 30, 9, 31)))
+
+
+def test_a_spectrum_beyond_the_range_of_float16(variant):
+    x = torch.full((1, 1, 40, 40), 3000.0, dtype=torch.float16, device=variant.device)
+    assert_close(sf.fourier_unit(x, torch.eye(2).to(x)), x, 1e-3)

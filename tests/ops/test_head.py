@@ -5,13 +5,19 @@ import pytest
 import torch
 
 import scanfuse as sf
-from scanfuse.dispatch import precision
 from scanfuse.dispatch.registry import OPS
 from scanfuse.measure import check, samples
 from scanfuse.ops.head import inputs, stages
 from tests.ops.recording import registered_calls
-from tests.oracle import TF32_EPS, Oracle
-from tests.support import assert_close, assert_matches, changed, needs, poisoned_memory
+from tests.support import (
+    NARROW_OPERANDS,
+    assert_close,
+    assert_matches,
+    assert_narrow_products_match,
+    changed,
+    needs,
+    poisoned_memory,
+)
 
 FEW = (1, 5, 3, 4)
 
@@ -47,25 +53,26 @@ def test_without_a_kernel_under_any_budget(budget, monkeypatch):
     assert_matches(check.Variant("cpu"), samples.streamed_head(budget=budget))
 
 
-@pytest.mark.parametrize(("width", "heads"), [(10, 5), (40, 2), (80, 2), (144, 9), (70, 1)])
+@pytest.mark.parametrize(("width", "heads"), [(6, 3), (40, 2), (80, 2), (80, 5), (70, 1)])
 def test_any_depth_and_number_of_heads(variant, width, heads):
     assert_output_matches(variant, samples.streamed_head(FEW, width=width, heads=heads))
     assert_matches(variant, needs(variant, samples.head_at_queries(FEW, 9, width, heads)))
 
 
 @pytest.mark.kernels_only
-@pytest.mark.parametrize("operands", ["tf32", torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("draw", [samples.streamed_head, samples.head_at_queries])
-def test_narrow_products_err_at_most_twice_as_much(variant, draw, operands, monkeypatch):
-    if variant.backend != "triton":
-        pytest.skip("only Triton narrows the head's products")
-    call, eps = draw((1, 32, 3, 4), width=128, heads=8), TF32_EPS
-    if operands == "tf32":
-        monkeypatch.setattr(precision, "operands", lambda *_: "tf32")
-    else:
-        call, eps = changed(call, lambda t: t.to(operands)), torch.finfo(operands).eps
-    found = check.results(call, lambda t: t.to(variant.device))
-    assert not Oracle(call, eps=eps).faults(found, call.tolerance, [operands])
+@NARROW_OPERANDS
+def test_narrow_products_err_at_most_twice_as_much(variant, operands):
+    assert_narrow_products_match(variant, samples.streamed_head(FEW, width=32), operands)
+    call = samples.head_at_queries((1, 32, 3, 4), width=128, heads=8)
+    assert_narrow_products_match(variant, call, operands)
+
+
+@pytest.mark.large
+@pytest.mark.kernels_only
+@NARROW_OPERANDS
+def test_narrow_products_at_the_published_width(variant, operands):
+    call = samples.streamed_head((1, 64, 5, 6), 4, width=256, heads=16)
+    assert_narrow_products_match(variant, call, operands)
 
 
 def test_an_axis_of_millions_of_cells(variant):

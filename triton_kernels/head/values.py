@@ -142,7 +142,8 @@ def _add_product(
 ) -> tl.tensor:
     """With the K columns of `packed` from `start`."""
     IS_HALF: tl.constexpr = OPERANDS == "bfloat16" or OPERANDS == "float16"
-    DEPTH: tl.constexpr = 16 if K <= 16 or OPERANDS == "float32" else 64 if IS_HALF and K % 64 == 0 else 32
+    IS_SHORT: tl.constexpr = K <= 16 or OPERANDS == "float32"  # whose tiles are each held twice
+    DEPTH: tl.constexpr = 16 if IS_SHORT else 64 if IS_HALF and K % 64 == 0 else 32
     k = tl.arange(0, DEPTH)
     left = pixel_starts(x, pixels) + k.to(tl.int64)[None, :] * x[4]
     right = address(packed, (pixels[0],), n, start + k)

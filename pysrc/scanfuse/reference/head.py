@@ -43,8 +43,8 @@ def neighbours(i: Tensor, n: Any, m: Any, dtype: torch.dtype) -> tuple[Tensor, T
 
 def corner_weights(dy: Tensor, dx: Tensor) -> Tensor:
     """(..., 4): the opposite corner's share of the area."""
-    floor = dy.new_full((4,), AREA_EPS)  # ONNX's optimiser takes so small a scalar for zero
-    areas = (dy[..., :, None] * dx[..., None, :]).abs().flatten(-2) + floor
+    floor = dy.new_full((2, 2), AREA_EPS)  # ONNX's optimiser takes so small a scalar for zero
+    areas = torch.addcmul(floor, dy.abs()[..., :, None], dx.abs()[..., None, :]).flatten(-2)
     return areas.flip(-1) / areas.sum(-1, keepdim=True)
 
 
