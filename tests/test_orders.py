@@ -1,6 +1,9 @@
 import pytest
+import torch
 
 from scanfuse import orders
+from scanfuse.dispatch.permutations import check_permutations
+from scanfuse.measure.dry_run.meter import Meter
 
 
 def test_snake():
@@ -51,3 +54,34 @@ def test_hilbert_stays_local():
 def test_an_empty_map_is_refused():
     with pytest.raises(ValueError, match="width must be at least 1"):
         orders.snake(3, 0)
+
+
+def waits(order):
+    with Meter(lambda launch: None) as meter:
+        check_permutations(order)
+    return sum(event.kind == "wait" for event in meter.events)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_our_own_and_their_rows_cause_no_wait(mode):
+    with mode():
+        own = orders.snake(3, 4, device="meta")
+        assert [waits(rows) for rows in (own, own[1::2], own[2:].expand(5, -1, -1))] == [0, 0, 0]
+        assert [waits(other) for other in (own[:, :6], own.view(-1)[None, 1:13])] == [1, 1]
+
+
+def test_others_are_checked_again_only_after_a_write():
+    order = torch.empty(2, 4, 12, dtype=torch.int64, device="meta")
+    assert [waits(order[0]), waits(order[0]), waits(order), waits(order)] == [1, 0, 1, 0]
+    order[1, 2].zero_()
+    assert [waits(order), waits(order)] == [1, 0]
+
+
+def test_writes_that_torch_does_not_count():
+    with torch.inference_mode():
+        order = torch.empty(4, 12, dtype=torch.int64, device="meta")
+        assert [waits(order), waits(order)] == [1, 1]
+    order = orders.snake(2, 2)
+    order.numpy()[0, 0] = 1
+    with pytest.raises(ValueError, match="lacks 0"):
+        check_permutations(order)

@@ -17,6 +17,6 @@ from .head.passes import head_moments, head_output, stage_gelu, stage_moments
 from .modulator import modulator_gates, modulator_gates_backward
 from .norm.channel import channel_norm, channel_norm_backward
 from .norm.gate import norm_gate, norm_gate_backward
-from .scan.backward import scan_checkpoint, scan_reverse
-from .scan.forward import scan_sweep
-from .scan.steps import SCAN_STEPS, scan_carry, scan_tiling
+from .scan.backward import scan_reverse
+from .scan.forward import scan_clear, scan_summarise, scan_sweep
+from .scan.sums import scan_add_up

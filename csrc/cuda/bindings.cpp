@@ -5,6 +5,4 @@
 PYBIND11_MODULE(_cuda, module) {
   using namespace scanfuse;
   export_kernels(module);
-  module.attr("SCAN_CHANNELS") = kScanChannels;
-  module.attr("SCAN_STEPS") = kSteps;
 }

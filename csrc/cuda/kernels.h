@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/scan.h"
 
@@ -12,33 +13,39 @@ namespace scanfuse {
 
 using Stream = std::pair<int, std::uintptr_t>;  // a device's index, and a cudaStream_t on it
 
-constexpr int kScanChannels = 32;  // per job
-constexpr int kSteps = 16;         // that are staged at once, and between checkpoints
-
 struct ScanJobs {
   ScanTensors inputs;
   Walk walk;
-  bool softplus, summed;
-  i64 first_k, directions, spans, span, programs, total;
-  SF_FIELDS(inputs, walk, softplus, summed, first_k, directions, spans, span, programs, total)
+  bool softplus;
+  int first_k, directions, spans, span;
+  i64 groups, programs;
+  SF_FIELDS(inputs, walk, softplus, first_k, directions, spans, span, groups, programs)
 };
 
-struct ScanResults {
-  View du, ddelta, dz, by_step, by_channel, by_state;
-  SF_FIELDS(du, ddelta, dz, by_step, by_channel, by_state)
+struct ScanMaps {
+  View even, odd;
+  bool summed;
+  SF_FIELDS(even, odd, summed)
 };
+
+struct ScanGradients {
+  View delta, z, initial, by_step, by_channel;
+  SF_FIELDS(delta, z, initial, by_step, by_channel)
+};
+
+using Columns = std::vector<std::pair<int, View>>;  // tensors, each with its first column
 
 // The floats of global scratch that each program needs.
-SF_KERNEL(i64, scan_scratch_size, const ScanJobs& jobs);
-SF_KERNEL(void, scan_sweep, Stream stream, const ScanJobs& jobs, const View& scratch,
-          const View& starts, const View& ends, const View& elapsed, const View& y);
-SF_KERNEL(void, scan_carry, Stream stream, const View& sums, const View& elapsed, const View& A,
-          const View& first, bool reverse);
-SF_KERNEL(void, scan_checkpoint, Stream stream, const ScanJobs& jobs, const View& scratch,
-          const View& dy, const View& starts, const View& checkpoints, const View& carries,
-          const View& elapsed);
-SF_KERNEL(void, scan_reverse, Stream stream, const ScanJobs& jobs, const View& scratch,
-          const View& dy, const View& checkpoints, const View& carries, const ScanResults& results);
+SF_KERNEL(i64, scan_scratch_size, const ScanJobs& jobs, bool backward);
+SF_KERNEL(void, scan_clear, Stream stream, const View& first, const View& second);
+SF_KERNEL(void, scan_summarise, Stream stream, const View& scratch, const ScanJobs& jobs,
+          const View& dy, const View& summaries, const View& first, const View& second);
+SF_KERNEL(void, scan_sweep, Stream stream, const View& scratch, const ScanJobs& jobs,
+          const View& summaries, const ScanMaps& y, const View& last, const View& saved);
+SF_KERNEL(void, scan_reverse, Stream stream, const View& scratch, const ScanJobs& jobs,
+          const View& summaries, const View& saved, const View& dy, const View& dlast,
+          const ScanMaps& du, const ScanGradients& gradients);
+SF_KERNEL(void, scan_add_up, Stream stream, const View& parts, const Columns& targets);
 
 SF_KERNEL(std::string, load_failure, int device);  // empty if there is none
 

@@ -1,7 +1,8 @@
 """Other ways through a map, for the `orders` of `selective_scan_2d`.
 
 Each function gives a (4, H·W) int64 tensor: a path, the same kind of path over the transposed map,
-and each of those reversed. Index it to keep fewer.
+and each of those reversed. Index it to keep fewer. A scan checks neither it nor a slice of it, and
+so does not wait for the GPU.
 """
 
 import functools
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from scanfuse.dispatch.checks import check_positive
+from scanfuse.dispatch.permutations import vouch_for
 
 __all__ = ["diagonal", "hilbert", "snake", "windowed"]
 
@@ -25,7 +27,10 @@ def _four(path: Callable[[Tensor], Tensor], height: int, width: int, device: Any
     if first.equal(second):
         second = path(numbers.flip(0, 1))
     forwards = torch.stack([first, second]).to(device or torch.get_default_device())
-    return torch.cat([forwards, forwards.flip(1)])
+    with torch.inference_mode(False):  # so that torch counts any writes to them
+        orders = torch.cat([forwards, forwards.flip(1)])
+    vouch_for(orders)
+    return orders
 
 
 def _by_rank(rank: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -7,19 +7,20 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-_spans = []
+_spans, _patched = [], set()
 
 
-def _guarded(access, mask_at):
-    def run(self, pointers, *rest):
+def _guarded(access, mask_at, first=0):
+    def run(self, *arguments):
+        pointers, *rest = arguments[first:]
         places = pointers.data[
             np.broadcast_to(rest[mask_at].data, pointers.data.shape).astype(bool)
         ]
         inside = np.zeros(places.shape, bool)
-        for first, last in _spans:
-            inside |= (places >= first) & (places <= last)
+        for low, high in _spans:
+            inside |= (places >= low) & (places <= high)
         assert inside.all(), "out of bounds"
-        return access(self, pointers, *rest)
+        return access(self, *arguments)
 
     return run
 
@@ -49,12 +50,25 @@ def _tensor_core(self, a, b, total, precision, _):
     return interpreter.TensorHandle(a @ b + total.data, tl.float32)
 
 
+def _once_per_launch(patch):
+    """The interpreter patches the language anew at each call of a helper, which takes it longer
+    than the helper does."""
+
+    def run(function):
+        if function.__module__ not in _patched:
+            _patched.add(function.__module__)
+            return patch(function)
+
+    return run
+
+
 def install():
     builder, start = interpreter.InterpreterBuilder, interpreter.GridExecutor._init_args_hst
 
     def record(self, *arguments):
         copies = start(self, *arguments)
         _spans.clear()
+        _patched.clear()
         for t in filter(torch.is_tensor, tree_leaves(copies)):
             reach = sum(
                 (size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True)
@@ -63,7 +77,9 @@ def install():
         return copies
 
     interpreter.GridExecutor._init_args_hst = record
+    interpreter._patch_lang = _once_per_launch(interpreter._patch_lang)
     builder.create_masked_load = _guarded(builder.create_masked_load, 0)
     builder.create_masked_store = _guarded(builder.create_masked_store, 1)
+    builder.create_atomic_rmw = _guarded(builder.create_atomic_rmw, 1, first=1)
     builder.cast_impl = _rounding(builder.cast_impl)
     builder.create_dot = _tensor_core

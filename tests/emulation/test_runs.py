@@ -20,7 +20,8 @@ SHARED = [
 ]
 SMOKE = [
     "-k",
-    "matches_float64 or any_sizes or grouped or settings or several_spans or output_widths",
+    "matches_float64 or any_sizes or grouped or settings or several_spans or small_gpu"
+    " or output_widths",
 ]
 needs_toolkit = pytest.mark.skipif(not cuda.is_possible(), reason="needs g++ and the CUDA toolkit")
 
@@ -80,8 +81,8 @@ def test_cuda_under_a_sanitizer(sanitizer):
 @pytest.mark.parametrize(
     ("sanitizer", "right", "wrong", "report"),
     [
-        ("thread", "__syncthreads();\n    float sums[4];", "float sums[4];", "data race"),
-        ("address,undefined", "if (w.real) {", "{", "heap-buffer-overflow"),
+        ("thread", "__syncwarp();\n    float sums[4];", "float sums[4];", "data race"),
+        ("address,undefined", "if (!this->real) return;", "", "heap-buffer-overflow"),
     ],
     ids=["a removed barrier", "an overrun"],
 )

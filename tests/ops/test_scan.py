@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import scanfuse as sf
+from scanfuse import backends
+from scanfuse.backends.gpu import scan as gpu_scan
 from scanfuse.measure import check, samples
 from tests.support import assert_close, assert_matches, changed
 
@@ -51,6 +53,37 @@ def test_2d_over_several_spans(variant):
     assert_matches(variant, samples.selective_scan_2d((1, 3, 10, 13), 2, 1))
 
 
+@pytest.mark.kernels_only
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((1, 2, 1, 390), (None, None)), ((4, 2, 1, 130), (1, 1))],
+    ids=["spans of several segments", "several items to a program"],
+)
+def test_on_a_small_gpu(variant, monkeypatch, shape, groups):
+    monkeypatch.setattr(gpu_scan, "_processors", lambda device: 1)
+    for name in ("FORWARD_WARPS", "BACKWARD_WARPS"):
+        monkeypatch.setattr(gpu_scan, name, 2)
+    call = samples.selective_scan(shape, states=1, groups=groups)
+    call.tensors["A"] /= 100  # so that a state outlasts its span
+    assert_matches(variant, call)
+
+
+@pytest.mark.parametrize(("channels", "states"), [(33, 17), (2, 50)])
+def test_any_sizes_in_1d(variant, channels, states):
+    assert_matches(variant, samples.selective_scan((1, channels, 1, 5), states=states))
+
+
+@pytest.mark.kernels_only
+def test_many_parts_add_up(variant):
+    kernels = backends.kernels(variant.backend)
+    if not isinstance(kernels, gpu_scan.GpuScan):
+        pytest.skip("only a GPU has parts")
+    parts = torch.randint(-9, 9, (3, 2, 2, 450, 37), device=variant.device).float()
+    first, second = parts.new_empty(2, 2, 450, 5), parts.new_empty(2, 2, 16, 450).half().mT
+    kernels.scan_add_up(parts, [(0, first), (21, second)])
+    assert first.equal(parts.sum(0)[..., :5]) and second.equal(parts.sum(0)[..., 21:].half())
+
+
 @pytest.mark.large
 @pytest.mark.kernels_only
 def test_threads_share_one_long_sequence(variant):
@@ -68,6 +101,12 @@ def test_no_steps(variant):
 def test_orders(variant, leading):
     orders = torch.rand(*leading, 21).argsort(-1)
     assert_matches(variant, samples.selective_scan_2d((2, 5, 3, 7), orders=orders))
+
+
+def test_more_orders_than_run_together(variant):
+    assert_matches(
+        variant, samples.selective_scan_2d((1, 2, 2, 3), 1, 1, torch.rand(7, 6).argsort())
+    )
 
 
 def test_the_built_in_directions(variant):
@@ -135,6 +174,9 @@ def test_more_than_65535_of_anything(variant, shape):
 def test_autocast_keeps_float32(variant):
     call = changed(samples.selective_scan_2d((1, 4, 2, 3)), lambda t: t.to(variant.device))
     call.tensors["x"] = call.tensors["x"].half()
+    call.tensors["x_proj_weight"] = (
+        call.tensors["x_proj_weight"].half().float()
+    )  # as a GPU rounds it
     with torch.autocast(variant.device, torch.float16):
         y = call.run()[0]
     assert y.dtype == torch.float32

@@ -223,9 +223,8 @@ def gelu_slope(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """max(x, 0) + log1p(e), with log1p(e) = 2·atanh(e / (2 + e)) as a series."""
+    """max(x, 0) + log1p(e), with the polynomial of csrc/common/activations.h."""
     e = tl.exp2(tl.abs(x) * -LOG2E)
-    s = e / (2.0 + e)
-    q = s * s
-    series = 2.0 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * 0.17)))))
-    return tl.maximum(x, 0.0) + s * series
+    tail = 0.177452406 + e * (-0.107681701 + e * (0.0440896232 + e * -0.0085392061))
+    ratio = 0.999999806 + e * (-0.499974054 + e * (0.332754797 + e * (-0.244954625 + e * tail)))
+    return tl.maximum(x, 0.0) + e * ratio

@@ -1,9 +1,8 @@
-"""The scan's backward pass; steps.py says how the work is divided.
+"""The scan's sweep back in time. See worker.py.
 
-A first sweep goes forward through each span. It notes the state every STEPS steps, and sums what
-the span's outputs make of the gradient of its first state; that is carried from span to span. The
-second sweep goes backward, recomputing STEPS states at a time into scratch. Each program writes
-its own part of the sums over channels and over time, and PyTorch adds the parts up.
+A segment is first run forward from its saved state, for a checkpoint at each chunk. Then each state
+is run through a chunk again, with its history in registers, and back. The warp sums dB and dC over
+its channels in a fixed order, and leaves them in the record in place of B and C.
 """
 
 from typing import Any
@@ -12,152 +11,288 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.tiles import LN2, LOG2E, fresh, origin, product, read, read_row, sigmoid, write
-from .steps import (
-    SIZES,
+from ..core.tiles import LN2, fresh, loose, origin, sigmoid, tight
+from .rows import (
+    LANES,
     STEPS,
-    find_job,
+    multiply_add,
+    repeated,
+    rows_of,
+    shared_rows,
+    sums_of,
+    tile_of,
+    times,
+)
+from .worker import (
+    B_SCALE,
+    C_SCALE,
+    CHECKPOINTS,
+    CHUNKS,
+    DA,
+    DB_SCALE,
+    DC_SCALE,
+    DWEIGHT,
+    RANK_RECORD,
+    RATE,
+    SEGMENT,
+    SIZES,
+    STATE,
+    WEIGHT,
+    advance,
+    afresh,
+    chunk_at,
+    chunks_in,
+    deliver,
+    enter,
+    held,
+    kept,
     launch_jobs,
-    positions,
+    leave,
+    make_delta,
+    places_in,
+    present,
     raw_delta,
+    read_channels,
+    read_gradient,
+    read_row,
+    read_states,
     scaled,
-    stage_states,
+    stage,
+    stage_positions,
     staged,
-    states_at,
-    step_size,
+    start,
+    write_channels,
 )
 
 
 @triton.jit
-def _stage(
-    scratch: tl.tuple,
+def _add(place: tl.tensor, values: tl.tensor) -> None:
+    tl.store(place, tl.load(place) + values)
+
+
+@triton.jit
+def _inner(first: tl.tuple, second: tl.tuple) -> tl.tensor:
+    total = first[0] * second[0]
+    for t in tl.static_range(1, STEPS):
+        total = tl.fma(first[t], second[t], total)
+    return total
+
+
+@triton.jit
+def _run_forward(
+    w: tl.tuple, inputs: tl.tuple, saved: tl.tuple, b: tl.tensor, last: tl.tensor, form: tl.tuple
+) -> None:
+    """Fills the checkpoints of a segment's chunks, as far as chunk `last`."""
+    tl.debug_barrier()
+    for first in range(0, form.states, form.group):
+        if last < CHUNKS:
+            start = read_states(w, inputs.initial, (b, w.k), first, form)
+        else:
+            rows = tl.minimum(first + tl.arange(0, form.group), form.states - 1)
+            start = tl.load(kept(w, saved, b, last // CHUNKS - 1, rows))
+        tl.store(held(w, first, CHECKPOINTS, form), start)
+    c = last // CHUNKS * CHUNKS
+    while c < last:
+        chunk = chunk_at(w, b, c, form)
+        u = read_channels(chunk, inputs.u)
+        stage(w, chunk, inputs, inputs.B, None, form)
+        deltas = make_delta(chunk, raw_delta(w, chunk, inputs, form), form)
+        xs = times(deltas, rows_of(u))
+        for n in range(form.states):
+            record = w.records + n * form.record
+            own = record + tl.arange(0, LANES)
+            checkpoint = own + CHECKPOINTS + (c & CHUNKS - 1) * LANES
+            rate, h = tl.load(own + RATE), tl.load(checkpoint)
+            B = scaled(shared_rows(record), inputs.B_scale, own + form.record + B_SCALE)
+            history, _decays = advance(h, rate, deltas, xs, B)
+            tl.store(checkpoint + LANES, history[STEPS])
+        c += 1
+
+
+@triton.jit
+def _reverse_states(
+    w: tl.tuple,
+    inputs: tl.tuple,
+    c: tl.tensor,
+    deltas: tl.tuple,
+    xs: tl.tuple,
+    dys: tl.tuple,
+    form: tl.tuple,
+) -> tl.tuple:
+    """Returns the sums over the states for the gradients of x = Δ·u and of Δ·log₂e, and for y."""
+    zeros = repeated(tl.zeros((LANES,), tl.float32))
+    dxs, ddeltas, ys = zeros, zeros, zeros
+    for n in range(form.states):
+        record = w.records + n * form.record
+        own = record + tl.arange(0, LANES)
+        scales = own + form.record
+        rate, h = tl.load(own + RATE), tl.load(own + CHECKPOINTS + (c & CHUNKS - 1) * LANES)
+        carry, plain_B, plain_C = (
+            tl.load(own + STATE),
+            shared_rows(record),
+            shared_rows(record + STEPS),
+        )
+        B = scaled(plain_B, inputs.B_scale, scales + B_SCALE)
+        C = scaled(plain_C, inputs.C_scale, scales + C_SCALE)
+        history, decays = advance(h, rate, deltas, xs, B)
+        dhs, dexponents = (), ()
+        for t in tl.static_range(STEPS - 1, -1, -1):
+            dh = tl.fma(C[t], dys[t], carry)
+            carry = dh * decays[t]
+            dhs, dexponents = (dh,) + dhs, (carry * history[t],) + dexponents  # noqa: RUF005
+        dxs, ddeltas = multiply_add(dhs, B, dxs), multiply_add(dexponents, repeated(rate), ddeltas)
+        dB, dC = times(dhs, xs), times(history[1:], dys)
+        if inputs.z is not None:
+            ys = multiply_add(C, history[1:], ys)
+        tl.store(own + STATE, carry)
+        _add(own + DA, _inner(dexponents, deltas))
+        if inputs.B_scale is not None:
+            _add(scales + DB_SCALE, _inner(dB, plain_B))
+        if inputs.C_scale is not None:
+            _add(scales + DC_SCALE, _inner(dC, plain_C))
+        dB = scaled(dB, inputs.B_scale, scales + B_SCALE)
+        tl.store(own, sums_of(dB, scaled(dC, inputs.C_scale, scales + C_SCALE)))
+    return tile_of(dxs), tile_of(ddeltas), tile_of(ys)
+
+
+@triton.jit
+def _reverse_ranks(w: tl.tuple, draw: tl.tuple, form: tl.tuple) -> None:
+    """Adds to the gradients of the weights that make Δ, and leaves r's in its place."""
+    lane = tl.arange(0, LANES)
+    for r in range(0, form.rank, 2):
+        first = w.ranks + r * RANK_RECORD
+        terms = ()
+        for i in tl.static_range(2):
+            record = first + i * RANK_RECORD
+            _add(record + DWEIGHT + lane, _inner(draw, shared_rows(record)))
+            terms += (times(draw, repeated(tl.load(record + WEIGHT + lane))),)
+        sums = sums_of(terms[0], terms[1])
+        tl.debug_barrier()
+        tl.store(first + lane // STEPS * RANK_RECORD + lane % STEPS, sums)
+
+
+@triton.jit
+def _unstage(
+    chunk: tl.tuple,
+    part: tl.tuple,
+    column: tl.constexpr,
+    records: tl.tensor,
+    RECORD: tl.constexpr,
+    COUNT: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """Adds the sums in some records to a part of dr, dB and dC, from that column on."""
+    for first in range(0, COUNT, GROUP):
+        n = tl.arange(0, GROUP) + first
+        sums, mask = tl.load(staged(records, n, RECORD)), chunk.live[:, None] & (n < COUNT)[None, :]
+        tl.atomic_add(places_in(chunk, part, n + column), sums, mask, sem="relaxed")
+
+
+@triton.jit
+def _run_back(
+    w: tl.tuple,
     inputs: tl.tuple,
     dy: tl.tuple,
-    sequence: tl.tuple,
-    at: tl.tensor,
-    live: tl.tensor,
-    d: tl.tensor,
-    n: tl.tensor,
-    channels: tl.tensor,
-    N: tl.constexpr,
-    R: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
-) -> tl.tensor:
-    """Stages Δ, Δ·u, the gradient of the ungated y, B and C. Returns Δ before its softplus."""
-    b, k = sequence
-    BLOCK_D: tl.constexpr = d.shape[0]
-    mask = live[:, None] & (d < channels)[None, :]
-    raw = raw_delta(inputs, b, k, at, live, d, channels, R)
-    delta = step_size(raw, live, SOFTPLUS)
-    incoming = read(dy, sequence, at, d, mask)
+    even: tl.tuple,
+    odd: tl.tuple,
+    ddelta: tl.tuple,
+    dz: tl.tuple,
+    by_step: tl.tuple,
+    b: tl.tensor,
+    c: tl.tensor,
+    form: tl.tuple,
+    SUMMED: tl.constexpr,
+) -> tl.tuple:
+    """Returns what the chunk adds to dD and dbias. What is cheap to read is read again
+    after the states, which need the registers."""
+    w = afresh(w, c)
+    chunk = chunk_at(w, b, c, form)
+    u, incoming = read_channels(chunk, inputs.u), read_gradient(chunk, dy, inputs.z)
+    stage(w, chunk, inputs, inputs.B, inputs.C, form)
+    raw = raw_delta(w, chunk, inputs, form)
+    deltas = make_delta(chunk, raw, form)
+    xs, dys = times(deltas, rows_of(u)), rows_of(incoming)
+    dx, draw, y = _reverse_states(w, inputs, c, deltas, xs, dys, form)
+
+    w = afresh(w, w.length - c)
+    chunk = chunk_at(w, fresh(b, w.length - c, 1), fresh(c, w.length - c, 1), form)
+    u = tile_of(rows_of(read_channels(chunk, inputs.u)))
+    D = read_row(w, inputs.D, chunk.d)[None, :]
     if inputs.z is not None:
-        z = read(inputs.z, sequence, at, d, mask)
-        incoming *= z * sigmoid(z)
-    deltas, xs, dys, Bs, Cs = scratch
-    tl.store(staged(deltas, BLOCK_D), delta)
-    tl.store(staged(xs, BLOCK_D), delta * read(inputs.u, sequence, at, d, mask))
-    tl.store(staged(dys, BLOCK_D), incoming)
-    stage_states(Bs, inputs.B, b, k, at, live, N, n)
-    stage_states(Cs, inputs.C, b, k, at, live, N, n)
+        z = read_channels(chunk, inputs.z)
+        gate = sigmoid(z)
+        dz_per_y = read_channels(chunk, dy) * gate * (1.0 + z * (1.0 - gate))
+        write_channels(chunk, dz, (y + D * u) * dz_per_y)
+    draw = draw * LN2 + dx * u
+    if form.softplus:
+        if inputs.dt_weight is None:
+            raw = raw_delta(w, chunk, inputs, form)
+        draw *= sigmoid(raw)
+    draw, incoming = tl.where(present(chunk), draw, 0.0), tile_of(dys)
+    deliver(chunk, even, odd, dx * tile_of(deltas) + D * incoming, SUMMED)
+    dD, dbias = tl.sum(incoming * u, 0), tl.sum(draw, 0)
+    if inputs.dt_weight is None:
+        write_channels(chunk, ddelta, draw)
+    else:
+        _reverse_ranks(w, rows_of(draw), form)
+
     tl.debug_barrier()
-    return raw
+    pair = origin(by_step, (w.first_channel // (2 * LANES),))
+    part = pair, by_step[2], by_step[3], form.rank + 2 * form.states, 1
+    _unstage(chunk, part, 0, w.ranks, RANK_RECORD, form.rank, form.rank_group)
+    for i in tl.static_range(2):
+        records = w.records + i * STEPS
+        _unstage(
+            chunk, part, form.rank + i * form.states, records, form.record, form.states, form.group
+        )
+    return dD, dbias
 
 
 @triton.jit
-def _areas(first: tl.tensor, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """Three tiles of channels, two of states, and the end of those."""
-    states = first + 3 * STEPS * BLOCK_D
-    channels = first, first + STEPS * BLOCK_D, first + 2 * STEPS * BLOCK_D
-    return channels + (states, states + STEPS * BLOCK_N), states + 2 * STEPS * BLOCK_N  # noqa: RUF005
-
-
-@triton.jit
-def _step(areas: tl.tuple, t: tl.tensor, lane: tl.tensor, n: tl.tensor) -> tl.tuple:
-    """Step t of the staged Δ, Δ·u, dy, B and C."""
-    down, across = t * lane.shape[0] + lane, t * n.shape[0] + n
-    return (
-        tl.load(areas[0] + down)[:, None],
-        tl.load(areas[1] + down)[:, None],
-        tl.load(areas[2] + down)[:, None],
-        tl.load(areas[3] + across)[None, :],
-        tl.load(areas[4] + across)[None, :],
-    )
-
-
-@triton.jit(do_not_specialize=SIZES)
-def _checkpoint_kernel(
+def _write_sums(
+    w: tl.tuple,
     inputs: tl.tuple,
-    order: tl.tuple,
-    scratch: tl.tuple,
-    jobs: tl.tensor,
-    first_k: tl.tensor,
-    directions: tl.tensor,
-    spans: tl.tensor,
-    span: tl.tensor,
-    length: tl.tensor,
-    width: tl.tensor,
-    channels: tl.tensor,
-    dy: tl.tuple,
-    starts: tl.tuple,
-    checkpoints: tl.tuple,
-    carries: tl.tuple,
-    elapsed: tl.tuple,
-    N: tl.constexpr,
-    R: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
+    by_channel: tl.tuple,
+    group: tl.tensor,
+    dbias: tl.tensor,
+    dD: tl.tensor,
+    form: tl.tuple,
 ) -> None:
-    areas, _ = _areas(origin(scratch, (tl.program_id(0),)), BLOCK_D, BLOCK_N)
-    lane, n = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
-    job = tl.program_id(0)
-    while job < jobs:
-        b, slot, s, block = find_job(job, directions, spans, channels, BLOCK_D)
-        k, d = first_k + slot, block * BLOCK_D + lane
-        rate = tl.load(states_at(inputs.A, (k,), d, BLOCK_N)) * LOG2E
-        B_scale = (
-            None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
-        )
-        C_scale = (
-            None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
-        )
-        h = tl.load(states_at(starts, (b, k, s), d, BLOCK_N))
-        carry, reach = tl.zeros_like(h), tl.full(h.shape, 1.0, tl.float32)
-        total = tl.zeros((BLOCK_D, 1), tl.float32)
-        first = s * span
-        while first < tl.minimum((s + 1) * span, length):
-            tl.store(states_at(checkpoints, (b, slot, first // STEPS), d, BLOCK_N), h)
-            steps = first + tl.arange(0, STEPS)
-            c = fresh(d, first, BLOCK_D)
-            m = fresh(n, first, BLOCK_N)
-            live, at = steps < length, positions(order, b, k, steps, length, width)
-            _stage(areas, inputs, dy, (b, k), at, live, c, m, channels, N, R, SOFTPLUS)
-            for t in tl.range(STEPS, loop_unroll_factor=2):
-                step, x, incoming, B, C = _step(areas, t, lane, n)
-                decay = tl.exp2(step * rate)
-                h = decay * h + scaled(B, B_scale) * x
-                reach *= decay
-                carry += reach * (scaled(C, C_scale) * incoming)
-                total += step
-            tl.debug_barrier()
-            first += STEPS
-        tl.store(states_at(carries, (b, slot, s), d, BLOCK_N), carry)
-        tl.store(states_at(elapsed, (b, slot, s), d, 1), total)
-        job += tl.num_programs(0)
+    tl.debug_barrier()
+    d = w.first_channel + tl.arange(0, LANES)[:, None]
+    rows, real = (
+        origin(by_channel, (group, 0, w.k)) + d.to(tl.int64) * by_channel[4],
+        d < w.channels,
+    )
+    tl.store(rows + form.rank, dbias[:, None], real)
+    tl.store(rows + form.rank + 1, dD[:, None], real)
+    for r in range(form.rank):
+        dweight = tl.load(w.ranks + r * RANK_RECORD + DWEIGHT + tl.arange(0, LANES))
+        tl.store(rows + r, dweight[:, None], real)
+    for first in range(0, form.states, form.group):
+        n = first + tl.arange(0, form.group)[None, :]
+        places, mask = rows + form.rank + 2 + n, real & (n < form.states)
+        tl.store(places, tl.load(held(w, first, DA, form)), mask)
+        if inputs.B_scale is not None or inputs.C_scale is not None:
+            tl.store(
+                places + form.states, tl.load(held(w, first, form.record + DB_SCALE, form)), mask
+            )
+            tl.store(
+                places + 2 * form.states,
+                tl.load(held(w, first, form.record + DC_SCALE, form)),
+                mask,
+            )
 
 
 @triton.jit
-def _add_to(
-    tensor: tl.tuple,
-    leading: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    mask: tl.tensor,
-    values: tl.tensor,
-) -> None:
-    values += read(tensor, leading, rows, columns, mask)
-    tl.debug_barrier()
-    write(tensor, leading, rows, columns, mask, values)
+def _clear_sums(w: tl.tuple, inputs: tl.tuple, form: tl.tuple) -> None:
+    for r in range(form.rank):
+        tl.store(w.ranks + r * RANK_RECORD + DWEIGHT + tl.arange(0, LANES), 0.0)
+    for first in range(0, form.states, form.group):
+        tl.store(held(w, first, DA, form), 0.0)
+        if inputs.B_scale is not None or inputs.C_scale is not None:
+            tl.store(held(w, first, form.record + DB_SCALE, form), 0.0)
+            tl.store(held(w, first, form.record + DC_SCALE, form), 0.0)
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -173,159 +308,59 @@ def _reverse_kernel(
     length: tl.tensor,
     width: tl.tensor,
     channels: tl.tensor,
+    summaries: tl.tuple,
+    saved: tl.tuple,
     dy: tl.tuple,
-    checkpoints: tl.tuple,
-    carries: tl.tuple,
-    du: tl.tuple,
+    dlast: tl.tuple,
+    even: tl.tuple,
+    odd: tl.tuple,
     ddelta: tl.tuple,
     dz: tl.tuple,
+    dinitial: tl.tuple,
     by_step: tl.tuple,
     by_channel: tl.tuple,
-    by_state: tl.tuple,
-    N: tl.constexpr,
-    R: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
+    form: tl.tuple,
     SUMMED: tl.constexpr,
 ) -> None:
-    """Each span's entry in `carries` becomes the gradient of its first state."""
-    areas, rest = _areas(origin(scratch, (tl.program_id(0),)), BLOCK_D, BLOCK_N)
-    results, slopes = _areas(rest, BLOCK_D, BLOCK_N)
-    ys, dxs, dsteps, dBs, dCs = results
-    lane, n, one = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N), tl.arange(0, 1)
-    history = slopes + STEPS * BLOCK_D + lane[:, None] * BLOCK_N + n[None, :]
-    job = tl.program_id(0)
+    w, group, groups = start(inputs, scratch, first_k, directions, length, channels, form)
+    _clear_sums(w, inputs, form)
+    dD, dbias, job = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32), group
     while job < jobs:
-        b, slot, s, block = find_job(job, directions, spans, channels, BLOCK_D)
-        k, d = first_k + slot, block * BLOCK_D + lane
-        real = (d < channels)[:, None]
-        mine = b, slot, s
-        B_scale = (
-            None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
-        )
-        C_scale = (
-            None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
-        )
-        carry = tl.load(states_at(carries, mine, d, BLOCK_N))
-        dA, dB_scale, dC_scale = tl.zeros_like(carry), tl.zeros_like(carry), tl.zeros_like(carry)
-        dD, dbias = tl.zeros((BLOCK_D,), tl.float32), tl.zeros((BLOCK_D,), tl.float32)
-        first = (tl.minimum((s + 1) * span, length) - 1) // STEPS * STEPS
-        while first >= s * span:
-            steps = first + tl.arange(0, STEPS)
-            c = fresh(d, first, BLOCK_D)
-            m = fresh(n, first, BLOCK_N)
-            live, at = steps < length, positions(order, b, k, steps, length, width)
-            sequence = fresh(b, first, 1), fresh(k, first, 1)
-            raw = _stage(areas, inputs, dy, sequence, at, live, c, m, channels, N, R, SOFTPLUS)
-            if SOFTPLUS:
-                tl.store(staged(slopes, BLOCK_D), sigmoid(raw))
-
-            rate = tl.load(states_at(inputs.A, (k,), c, BLOCK_N)) * LOG2E
-            h = tl.load(states_at(checkpoints, (b, slot, first // STEPS), d, BLOCK_N))
-            for t in tl.range(STEPS):
-                step, x, incoming, B, C = _step(areas, t, lane, n)
-                tl.store(history + t * BLOCK_D * BLOCK_N, h)
-                h = tl.exp2(step * rate) * h + scaled(B, B_scale) * x
-                tl.store(dCs + t * BLOCK_N + n, tl.sum(h * scaled(incoming, C_scale), 0))
-                if C_scale is not None:
-                    dC_scale += h * incoming * C
-                if dz is not None:
-                    tl.store(ys + t * BLOCK_D + lane, tl.sum(h * scaled(C, C_scale), 1))
-            tl.debug_barrier()
-            for done in tl.range(STEPS):
-                t = STEPS - 1 - done
-                step, x, incoming, B, C = _step(areas, t, lane, n)
-                dh = carry + scaled(C, C_scale) * incoming
-                carry = dh * tl.exp2(step * rate)
-                dexponent = carry * tl.load(history + t * BLOCK_D * BLOCK_N)
-                dA += dexponent * step
-                tl.store(dBs + t * BLOCK_N + n, tl.sum(dh * scaled(x, B_scale), 0))
-                tl.store(dxs + t * BLOCK_D + lane, tl.sum(dh * scaled(B, B_scale), 1))
-                tl.store(dsteps + t * BLOCK_D + lane, tl.sum(dexponent * rate, 1))
-                if B_scale is not None:
-                    dB_scale += dh * x * B
-            tl.debug_barrier()
-
-            c, at = fresh(d, length - first, BLOCK_D), fresh(at, length - first, 1)
-            item = fresh(b, length - first, 1)
-            here = item, fresh(k, length - first, 1)
-            theirs = fresh(block, length - first, 1), item, fresh(slot, length - first, 1)
-            mask = live[:, None] & (c < channels)[None, :]
-            some = live[:, None] & (m < N)[None, :]
-            write(by_step, theirs, at, m, some, tl.load(staged(dBs, BLOCK_N)))
-            write(by_step, theirs, at, N + m, some, tl.load(staged(dCs, BLOCK_N)))
-            u, dx = read(inputs.u, here, at, c, mask), tl.load(staged(dxs, BLOCK_D))
-            ungated = tl.load(staged(areas[2], BLOCK_D))
-            draw = tl.where(mask, tl.load(staged(dsteps, BLOCK_D)) * LN2 + dx * u, 0.0)
-            if SOFTPLUS:
-                draw *= tl.load(staged(slopes, BLOCK_D))
-            dx *= tl.load(staged(areas[0], BLOCK_D))
-            if inputs.D is not None:
-                dx += read_row(inputs.D, k, c, c < channels) * ungated
-                dD += tl.sum(ungated * u, 0)
-            if SUMMED and k > 0:
-                dx += read(du, here, at, c, mask)
-            write(du, here, at, c, mask, dx)
-            if dz is not None:
-                y = tl.load(staged(ys, BLOCK_D))
-                if inputs.D is not None:
-                    y += read_row(inputs.D, k, c, c < channels) * u
-                z = read(inputs.z, here, at, c, mask)
-                gate = sigmoid(z)
-                y *= read(dy, here, at, c, mask) * gate * (1.0 + z * (1.0 - gate))
-                write(dz, here, at, c, mask, y)
-            dbias += tl.sum(draw, 0)
-            if R == 0:
-                write(ddelta, here, at, c, mask, draw)
-            else:
-                tl.debug_barrier()
-                tl.store(staged(dxs, BLOCK_D), draw)
-                tl.debug_barrier()
-                for start in range(0, R, 16):  # in 16×16 squares, which fit in registers
-                    r = fresh(start + tl.arange(0, 16), first, 16)
-                    ranks = live[:, None] & (r < R)[None, :]
-                    low = read(inputs.delta, here, at, r, ranks)
-                    dlow = tl.zeros_like(low)
-                    for offset in tl.range(0, BLOCK_D, 16):
-                        part = offset + tl.arange(0, 16)
-                        square = tl.load(
-                            dxs + tl.arange(0, STEPS)[:, None] * BLOCK_D + part[None, :]
-                        )
-                        part += block * BLOCK_D
-                        weights = (part < channels)[:, None] & (r < R)[None, :]
-                        dlow += product(square, read(inputs.dt_weight, (k,), part, r, weights))
-                        _add_to(
-                            by_channel, mine, part, 2 + r, weights, product(tl.trans(square), low)
-                        )
-                    write(by_step, theirs, at, 2 * N + r, ranks, dlow)
-            tl.debug_barrier()
-            first -= STEPS
-        write(by_channel, mine, d, one, real, dD[:, None])
-        write(by_channel, mine, d, 1 + one, real, dbias[:, None])
-        tl.store(states_at(by_state, (b, slot, s, 0), d, BLOCK_N), dA)
-        if B_scale is not None:
-            tl.store(states_at(by_state, (b, slot, s, 1), d, BLOCK_N), dB_scale)
-        if C_scale is not None:
-            tl.store(states_at(by_state, (b, slot, s, 2), d, BLOCK_N), dC_scale)
-        tl.store(states_at(carries, mine, d, BLOCK_N), carry)
-        job += tl.num_programs(0)
+        b, s = job // spans, job % spans
+        enter(w, dlast, summaries, b, spans - 1, s, form)
+        segment = tl.minimum((s + 1) * span, tl.cdiv(length, SEGMENT)) - 1
+        while segment >= s * span:
+            c = segment * CHUNKS + chunks_in(w, segment) - 1
+            stage_positions(w, order, width, b, segment, form)
+            _run_forward(w, inputs, saved, b, c, form)
+            while c >= segment * CHUNKS:
+                more_dD, more_dbias = _run_back(
+                    w, inputs, dy, even, odd, ddelta, dz, tight(by_step), b, c, form, SUMMED
+                )
+                dD, dbias, c = dD + more_dD, dbias + more_dbias, c - 1
+            segment -= 1
+        if dinitial is not None and s == 0:
+            leave(w, dinitial, b, form)
+        job += groups
+    _write_sums(w, inputs, by_channel, group, dbias, dD, form)
 
 
-def scan_checkpoint(
-    jobs: Any, dy: Tensor, starts: Tensor, checkpoints: Tensor, carries: Tensor, elapsed: Tensor
+def scan_reverse(
+    jobs: Any,
+    summaries: Tensor,
+    saved: Tensor,
+    dy: Tensor,
+    dlast: Tensor | None,
+    du: Any,
+    gradients: Any,
 ) -> None:
-    launch_jobs(_checkpoint_kernel, jobs, dy, starts, checkpoints, carries, elapsed)
-
-
-def scan_reverse(jobs: Any, dy: Tensor, checkpoints: Tensor, carries: Tensor, results: Any) -> None:
-    launch_jobs(
-        _reverse_kernel,
-        jobs,
+    tensors = (
+        summaries,
+        saved,
         dy,
-        checkpoints,
-        carries,
-        *results,
-        reversing=True,
-        SUMMED=jobs.summed,
+        dlast,
+        du.even,
+        du.odd,
+        *gradients._replace(by_step=loose(gradients.by_step)),
     )
+    launch_jobs(_reverse_kernel, jobs, *tensors, backward=True, SUMMED=du.summed)

@@ -1,4 +1,4 @@
-"""The scan's forward pass; steps.py says how the work is divided."""
+"""The scan's forward sweep, and the summaries of spans for both passes. See worker.py."""
 
 from typing import Any
 
@@ -6,20 +6,171 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.tiles import LOG2E, fresh, origin, read, read_row, sigmoid, write
-from .steps import (
+from ..core.tiles import launch
+from .rows import LANES, STEPS, multiply_add, rows_of, shared_rows, tile_of, times
+from .worker import (
+    B_SCALE,
+    C_SCALE,
+    CHUNKS,
+    RATE,
+    SEGMENT,
     SIZES,
-    STEPS,
-    find_job,
+    STATE,
+    advance,
+    chunk_at,
+    chunks_in,
+    deliver,
+    enter,
+    gated,
+    held,
+    kept,
     launch_jobs,
-    positions,
+    leave,
+    make_delta,
     raw_delta,
+    read_channels,
+    read_gradient,
+    read_row,
     scaled,
-    stage_states,
-    staged,
-    states_at,
-    step_size,
+    stage,
+    stage_positions,
+    start,
 )
+
+COUNTS = ("first_count", "second_count")
+
+
+@triton.jit
+def _clear(vector: tl.tuple, count: tl.tensor) -> None:
+    """Whole tiles need no mask, and so go four floats at a time."""
+    SIZE: tl.constexpr = STEPS * LANES
+    tile = tl.program_id(0).to(tl.int64)
+    while tile < count // SIZE:
+        tl.store(vector[0] + tile * SIZE + tl.arange(0, SIZE), 0.0)
+        tile += tl.num_programs(0)
+    if tile == count // SIZE:
+        rest = tile * SIZE + tl.arange(0, SIZE)
+        tl.store(vector[0] + rest, 0.0, rest < count)
+
+
+@triton.jit(do_not_specialize=COUNTS)
+def _clear_kernel(
+    first: tl.tuple, first_count: tl.tensor, second: tl.tuple, second_count: tl.tensor
+) -> None:
+    _clear(first, first_count)
+    _clear(second, second_count)
+
+
+@triton.jit
+def _keep(w: tl.tuple, tensor: tl.tuple, b: tl.tensor, index: tl.tensor, form: tl.tuple) -> None:
+    """Copies the states out of their records."""
+    tl.debug_barrier()
+    for first in range(0, form.states, form.group):
+        n, h = first + tl.arange(0, form.group), tl.load(held(w, first, STATE, form))
+        tl.store(kept(w, tensor, b, index, n), h, (n < form.states)[None, :])
+
+
+@triton.jit
+def _summarise_chunk(
+    w: tl.tuple, chunk: tl.tuple, inputs: tl.tuple, dy: tl.tuple, elapsed: tl.tensor, form: tl.tuple
+) -> tl.tensor:
+    """A step adds B·Δ·u to the state at its span's end, and C·dy to the gradient at its start, each
+    decayed by the ΣΔ in between. So both are one sum, taken from that edge inwards."""
+    if dy is None:
+        values = read_channels(chunk, inputs.u)
+        stage(w, chunk, inputs, inputs.B, None, form)
+    else:
+        values = read_gradient(chunk, dy, inputs.z)
+        stage(w, chunk, inputs, inputs.C, None, form)
+    deltas = make_delta(chunk, raw_delta(w, chunk, inputs, form), form)
+    xs = rows_of(values)
+    within, distances = tl.zeros((LANES,), tl.float32), ()
+    if dy is None:
+        xs = times(deltas, xs)
+        for t in tl.static_range(STEPS):
+            distances = (elapsed + within,) + distances  # noqa: RUF005
+            within += deltas[STEPS - 1 - t]
+    else:
+        for t in tl.static_range(STEPS):
+            within += deltas[t]
+            distances += (elapsed + within,)
+    for n in range(form.states):
+        record = w.records + n * form.record
+        own, matrix = record + tl.arange(0, LANES), shared_rows(record)
+        rate, total = tl.load(own + RATE), tl.zeros((LANES,), tl.float32)
+        for t in tl.static_range(STEPS):
+            total += tl.exp2(distances[t] * rate) * (matrix[t] * xs[t])
+        if dy is None and inputs.B_scale is not None:
+            total *= tl.load(own + form.record + B_SCALE)
+        if dy is not None and inputs.C_scale is not None:
+            total *= tl.load(own + form.record + C_SCALE)
+        tl.store(own + STATE, tl.load(own + STATE) + total)
+    return elapsed + within
+
+
+@triton.jit(do_not_specialize=SIZES + COUNTS)
+def _summary_kernel(
+    inputs: tl.tuple,
+    order: tl.tuple,
+    scratch: tl.tuple,
+    jobs: tl.tensor,
+    first_k: tl.tensor,
+    directions: tl.tensor,
+    spans: tl.tensor,
+    span: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    channels: tl.tensor,
+    dy: tl.tuple,
+    summaries: tl.tuple,
+    first: tl.tuple,
+    first_count: tl.tensor,
+    second: tl.tuple,
+    second_count: tl.tensor,
+    form: tl.tuple,
+) -> None:
+    _clear(first, first_count)
+    _clear(second, second_count)
+    w, job, stride = start(inputs, scratch, first_k, directions, length, channels, form)
+    while job < jobs:
+        b, s = job // spans, job % spans
+        if s != (spans - 1 if dy is None else 0):  # which nothing comes after
+            enter(w, None, summaries, b, s, s, form)
+            elapsed = tl.zeros((LANES,), tl.float32)
+            done = 0
+            while done < tl.minimum(span, tl.cdiv(length, SEGMENT) - s * span):
+                segment = s * span + (span - 1 - done if dy is None else done)
+                stage_positions(w, order, width, b, segment, form)
+                i = 0
+                while i < chunks_in(w, segment):
+                    c = segment * CHUNKS + (CHUNKS - 1 - i if dy is None else i)
+                    elapsed = _summarise_chunk(
+                        w, chunk_at(w, b, c, form), inputs, dy, elapsed, form
+                    )
+                    i += 1
+                done += 1
+            _keep(w, summaries, b, s, form)
+            tl.store(kept(w, summaries, b, s, tl.arange(0, 1) + form.states), elapsed[:, None])
+        job += stride
+
+
+@triton.jit
+def _sweep_chunk(w: tl.tuple, chunk: tl.tuple, inputs: tl.tuple, form: tl.tuple) -> tl.tensor:
+    u = read_channels(chunk, inputs.u)
+    stage(w, chunk, inputs, inputs.B, inputs.C, form)
+    deltas = make_delta(chunk, raw_delta(w, chunk, inputs, form), form)
+    us, D = rows_of(u), read_row(w, inputs.D, chunk.d)
+    xs, ys = times(deltas, us), [row * D for row in us]
+    for n in range(form.states):
+        record = w.records + n * form.record
+        own = record + tl.arange(0, LANES)
+        rate, h = tl.load(own + RATE), tl.load(own + STATE)
+        B = scaled(shared_rows(record), inputs.B_scale, own + form.record + B_SCALE)
+        C = scaled(shared_rows(record + STEPS), inputs.C_scale, own + form.record + C_SCALE)
+        history, _decays = advance(h, rate, deltas, xs, B)
+        tl.store(own + STATE, history[STEPS])
+        ys = multiply_add(C, history[1:], ys)
+    return gated(chunk, inputs.z, tile_of(ys))
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -35,87 +186,46 @@ def _sweep_kernel(
     length: tl.tensor,
     width: tl.tensor,
     channels: tl.tensor,
-    starts: tl.tuple,
-    ends: tl.tuple,
-    elapsed: tl.tuple,
-    y: tl.tuple,
-    N: tl.constexpr,
-    R: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
+    summaries: tl.tuple,
+    even: tl.tuple,
+    odd: tl.tuple,
+    last: tl.tuple,
+    saved: tl.tuple,
+    form: tl.tuple,
     SUMMED: tl.constexpr,
 ) -> None:
-    """With y, the scan itself. Without, each span's end state from zero, and its ΣΔ."""
-    deltas = origin(scratch, (tl.program_id(0),))
-    xs = deltas + STEPS * BLOCK_D
-    ys = deltas + 2 * STEPS * BLOCK_D
-    Bs = deltas + 3 * STEPS * BLOCK_D
-    Cs = Bs + STEPS * BLOCK_N
-    lane, n = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_N)
-    job = tl.program_id(0)
+    w, job, stride = start(inputs, scratch, first_k, directions, length, channels, form)
     while job < jobs:
-        b, k, s, block = find_job(job, directions, spans, channels, BLOCK_D)
-        k += first_k
-        d = block * BLOCK_D + lane
-        rate = tl.load(states_at(inputs.A, (k,), d, BLOCK_N)) * LOG2E
-        B_scale = (
-            None if inputs.B_scale is None else tl.load(states_at(inputs.B_scale, (k,), d, BLOCK_N))
-        )
-        C_scale = (
-            None if inputs.C_scale is None else tl.load(states_at(inputs.C_scale, (k,), d, BLOCK_N))
-        )
-        h = (
-            tl.zeros_like(rate)
-            if starts is None
-            else tl.load(states_at(starts, (b, k, s), d, BLOCK_N))
-        )
-        total = tl.zeros((BLOCK_D,), tl.float32)
-        first = s * span
-        while first < tl.minimum((s + 1) * span, length):
-            steps = first + tl.arange(0, STEPS)
-            c = fresh(d, first, BLOCK_D)
-            m = fresh(n, first, BLOCK_N)
-            live, at = steps < length, positions(order, b, k, steps, length, width)
-            mask = live[:, None] & (c < channels)[None, :]
-            delta = step_size(raw_delta(inputs, b, k, at, live, c, channels, R), live, SOFTPLUS)
-            u = read(inputs.u, (b, k), at, c, mask)
-            tl.store(staged(deltas, BLOCK_D), delta)
-            tl.store(staged(xs, BLOCK_D), delta * u)
-            stage_states(Bs, inputs.B, b, k, at, live, N, m)
-            if y is None:
-                total += tl.sum(delta, 0)
-            else:
-                stage_states(Cs, inputs.C, b, k, at, live, N, m)
-            tl.debug_barrier()
-            for t in tl.range(STEPS, loop_unroll_factor=4):
-                step, x = tl.load(deltas + t * BLOCK_D + lane), tl.load(xs + t * BLOCK_D + lane)
-                B = scaled(tl.load(Bs + t * BLOCK_N + n)[None, :], B_scale)
-                h = tl.exp2(step[:, None] * rate) * h + B * x[:, None]
-                if y is not None:
-                    C = scaled(tl.load(Cs + t * BLOCK_N + n)[None, :], C_scale)
-                    tl.store(ys + t * BLOCK_D + lane, tl.sum(h * C, 1))
-            tl.debug_barrier()
-            if y is not None:
-                out = tl.load(staged(ys, BLOCK_D))
-                if inputs.D is not None:
-                    out += read_row(inputs.D, k, c, c < channels) * u
-                if inputs.z is not None:
-                    z = read(inputs.z, (b, k), at, c, mask)
-                    out *= z * sigmoid(z)
-                if SUMMED and k > 0:
-                    out += read(y, (b, k), at, c, mask)
-                write(y, (b, k), at, c, mask, out)
-            first += STEPS
-        if y is None:
-            tl.store(states_at(ends, (b, k, s), d, BLOCK_N), h)
-            tl.store(states_at(elapsed, (b, k, s), d, 1), total[:, None])
-        elif ends is not None and s == spans - 1:
-            tl.store(states_at(ends, (b, k), d, BLOCK_N), h)
-        job += tl.num_programs(0)
+        b, s = job // spans, job % spans
+        enter(w, inputs.initial, summaries, b, 0, s, form)
+        segment = s * span
+        while segment < tl.minimum((s + 1) * span, tl.cdiv(length, SEGMENT)):
+            stage_positions(w, order, width, b, segment, form)
+            if saved is not None and segment > 0:
+                _keep(w, saved, b, segment - 1, form)
+            c = segment * CHUNKS
+            while c < segment * CHUNKS + chunks_in(w, segment):
+                y = _sweep_chunk(w, chunk_at(w, b, c, form), inputs, form)
+                deliver(chunk_at(w, b, c, form), even, odd, y, SUMMED)
+                c += 1
+            segment += 1
+        if last is not None and s == spans - 1:
+            leave(w, last, b, form)
+        job += stride
+
+
+def scan_clear(first: Tensor, second: Tensor) -> None:
+    programs = triton.cdiv(max(len(first), len(second)), 4 * STEPS.value * LANES.value)
+    launch(_clear_kernel, programs, first, len(first), second, len(second), warps=1)
+
+
+def scan_summarise(
+    jobs: Any, dy: Tensor | None, summaries: Tensor, first: Tensor, second: Tensor
+) -> None:
+    launch_jobs(_summary_kernel, jobs, dy, summaries, first, len(first), second, len(second))
 
 
 def scan_sweep(
-    jobs: Any, starts: Tensor | None, ends: Tensor | None, elapsed: Tensor | None, y: Tensor | None
+    jobs: Any, summaries: Tensor, y: Any, last: Tensor | None, saved: Tensor | None
 ) -> None:
-    launch_jobs(_sweep_kernel, jobs, starts, ends, elapsed, y, SUMMED=jobs.summed)
+    launch_jobs(_sweep_kernel, jobs, summaries, y.even, y.odd, last, saved, SUMMED=y.summed)

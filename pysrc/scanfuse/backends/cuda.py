@@ -17,11 +17,13 @@ def _stream(x: Tensor) -> tuple[int, int]:
     return x.device.index, torch.cuda.current_stream(x.device).cuda_stream
 
 
-def _scan_launcher(launch: Callable[..., None]) -> Callable[..., None]:
+def _scan_launcher(launch: Callable[..., None], backward: bool = False) -> Callable[..., None]:
     def run(_: GpuKernels, jobs: Jobs, *arguments: object) -> None:
-        size = _native.scan_scratch_size(jobs)  # zero where shared memory will do
-        scratch = jobs.inputs.A.new_empty(jobs.programs, size) if size else None
-        launch(_stream(jobs.inputs.A), jobs, scratch, *arguments)
+        size = _native.scan_scratch_size(jobs, backward)  # zero where shared memory will do
+        scratch = (
+            jobs.inputs.A.new_empty(jobs.programs, size, dtype=torch.float32) if size else None
+        )
+        launch(_stream(jobs.inputs.A), scratch, jobs, *arguments)
 
     return run
 
@@ -31,14 +33,11 @@ def _launcher(launch: Callable[..., None]) -> Callable[..., None]:
 
 
 class CudaKernels(GpuKernels, GpuCluster):
-    SCAN_STEPS = _native.SCAN_STEPS
+    scan_clear = _launcher(_native.scan_clear)
+    scan_summarise = _scan_launcher(_native.scan_summarise)
     scan_sweep = _scan_launcher(_native.scan_sweep)
-    scan_checkpoint = _scan_launcher(_native.scan_checkpoint)
-    scan_reverse = _scan_launcher(_native.scan_reverse)
-    scan_carry = _launcher(_native.scan_carry)
-
-    def scan_tiling(self, states: int) -> tuple[int, int, int]:
-        return _native.SCAN_CHANNELS, states, 1
+    scan_reverse = _scan_launcher(_native.scan_reverse, backward=True)
+    scan_add_up = _launcher(_native.scan_add_up)
 
     cluster_match = _launcher(_native.cluster_match)
     cluster_gather_parts = _launcher(_native.cluster_gather_parts)

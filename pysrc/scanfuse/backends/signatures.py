@@ -8,6 +8,7 @@ Maps are (batch, H, W, channels).
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 type Operands = Literal["float32", "tf32", "bfloat16", "float16"]  # of a product; sums are float32
@@ -18,12 +19,12 @@ type OperandRule = Callable[[Tensor, Product], Operands]  # given the map that i
 class ScanTensors(NamedTuple):
     """The differentiable inputs of K scans of L steps, D channels and N states; or their gradients.
 
-    Where u has one entry for K > 1 directions, they all read it, and y is their sum in float32.
+    Where u has one entry for K > 1 directions, they all read it, and y is their sum.
     """
 
     u: Tensor  # (batch, 1 or K, L, D)
     delta: Tensor  # (batch, K, L, D), or with dt_weight its low-rank form (batch, K, L, R)
-    dt_weight: Tensor | None  # (K, D, R)
+    dt_weight: Tensor | None  # (K, D, R); delta is then float32, with stride 1 along R
     dt_bias: Tensor | None  # (K, D)
     A: Tensor  # (K, D, N)
     B: Tensor  # (batch, K, L, N)
@@ -178,6 +179,10 @@ class Kernels:
         self, dx: Tensor, dmeans: Tensor, rows: Tensor, columns: Tensor, /
     ) -> None:
         """Adds to dx, which on a GPU is contiguous float32."""
+
+    def scan_dtype(self, wanted: torch.dtype, /) -> torch.dtype:
+        """The one for a sum over directions, and for the gradients of r, B and C."""
+        return torch.float32
 
     def scan_saved_size(self, batch: int, K: int, L: int, D: int, N: int, summed: bool, /) -> int:
         """The float32 values that are kept for the backward pass. Sizes may be symbolic."""

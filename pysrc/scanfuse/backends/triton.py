@@ -26,12 +26,11 @@ def _with_rule(launcher: Callable[..., None]) -> Callable[..., None]:
 class TritonKernels(GpuKernels):
     keeps_half = True
 
-    SCAN_STEPS = launchers.SCAN_STEPS
-    scan_tiling = staticmethod(launchers.scan_tiling)
+    scan_clear = staticmethod(launchers.scan_clear)
+    scan_summarise = staticmethod(launchers.scan_summarise)
     scan_sweep = staticmethod(launchers.scan_sweep)
-    scan_carry = staticmethod(launchers.scan_carry)
-    scan_checkpoint = staticmethod(launchers.scan_checkpoint)
     scan_reverse = staticmethod(launchers.scan_reverse)
+    scan_add_up = staticmethod(launchers.scan_add_up)
 
     cluster_anchors = staticmethod(launchers.cluster_anchors)
     cluster_centroids = staticmethod(launchers.cluster_centroids)

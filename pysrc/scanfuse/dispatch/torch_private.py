@@ -98,6 +98,11 @@ def is_unused(storages: list[torch.UntypedStorage], index: int) -> bool:
     )
 
 
+def version(x: Tensor) -> int:
+    """Counts the writes to x and to its views."""
+    return x._version
+
+
 def softmax_backward(dy: Tensor, y: Tensor, axis: int) -> Tensor:
     return torch._softmax_backward_data(dy, y, axis, y.dtype)
 

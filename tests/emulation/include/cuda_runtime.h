@@ -1,15 +1,17 @@
 // Stands in for the CUDA runtime, so that the real kernels and launchers run on a CPU.
 //
 // Blocks run one after another, with a std::thread per CUDA thread and a std::barrier for
-// __syncthreads, so the sanitizers see real races and overruns.
+// __syncthreads and __syncwarp, so the sanitizers see real races and overruns.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <barrier>
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <deque>
 #include <thread>
 #include <vector>
 
@@ -27,14 +29,21 @@ namespace emulation {
 
 // A launch on this stream has its size checked, and is not run.
 constexpr std::uintptr_t kDryStream = 1;
-inline thread_local std::barrier<>* barrier;
+inline thread_local std::barrier<>*barrier, *warp_barrier;
 inline thread_local float* dynamic_shared;
 
 }  // namespace emulation
 
 inline thread_local dim3 threadIdx, blockIdx, gridDim;
 inline void __syncthreads() { emulation::barrier->arrive_and_wait(); }
-using std::min;
+inline void __syncwarp() { emulation::warp_barrier->arrive_and_wait(); }
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
+using std::max, std::min;
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
@@ -57,10 +66,14 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   if (reinterpret_cast<std::uintptr_t>(config->stream) == emulation::kDryStream) return cudaSuccess;
   std::vector<float> shared(config->dynamicSmemBytes / sizeof(float), NAN);
   std::barrier<> barrier(threads);
+  std::deque<std::barrier<>> warps;
+  for (unsigned first = 0; first < threads; first += 32)
+    warps.emplace_back(min(32u, threads - first));
   std::vector<std::jthread> team;
   for (unsigned thread = 0; thread < threads; ++thread)
     team.emplace_back([&, thread] {
       emulation::barrier = &barrier, emulation::dynamic_shared = shared.data();
+      emulation::warp_barrier = &warps[thread / 32];
       threadIdx.x = thread, gridDim.x = blocks;
       for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
         kernel(arguments...), barrier.arrive_and_wait();

@@ -14,6 +14,7 @@ from scanfuse.backends.signatures import Kernels, ScanTensors, Walk
 from scanfuse.dispatch.checks import are_tensors, check, check_map, check_positive, has_values
 from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.layout import new_map, pixel_count, pixels
+from scanfuse.dispatch.permutations import check_permutations
 from scanfuse.dispatch.precision import in_full_precision
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.scan.scan_1d import MULTIPLY_ADDS_PER_UPDATE, check_saved, new_saved, result_dtype
@@ -51,22 +52,10 @@ def _check(x: Tensor, weights: Weights, orders: Tensor | None) -> None:
     check("D", D, (directions * channels,), like=x, optional=True)
 
 
-def _check_permutations(orders: Tensor) -> None:
-    """This reads the values, so on a GPU it waits for them."""
-    length = orders.shape[-1]
-    visited = orders.new_zeros(*orders.shape[:-1], length + 2, dtype=torch.bool)
-    visited.scatter_(-1, orders.long().clamp(-1, length) + 1, True)
-    if not visited[..., 1:-1].all():
-        left_out = int((~visited[..., 1:-1]).nonzero()[0, -1])
-        raise ValueError(
-            f"orders must hold permutations of 0 to {length - 1}, got one that lacks {left_out}"
-        )
-
-
 def _walk(x: Tensor, orders: Tensor | None) -> Walk:
     if orders is None:
         return Walk(width=x.shape[3])
-    _check_permutations(orders)
+    check_permutations(orders)
     return Walk(orders.long().expand(x.shape[0], -1, -1))
 
 
@@ -86,10 +75,10 @@ def _sequences(maps: Tensor, batch: int) -> Tensor:
     return pixels(maps).view(batch, maps.shape[0] // batch, -1, maps.shape[1])
 
 
-def _new_result(x: Tensor, count: int) -> Tensor:
-    """`count` float32 maps for each item."""
+def _new_result(x: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """`count` maps for each item."""
     like = x if count == 1 else x.new_empty(()).expand(x.shape[0] * count, *x.shape[1:])
-    return new_map(like, x.shape[1], torch.float32)
+    return new_map(like, x.shape[1], dtype)
 
 
 def _kernel_view(u: Tensor, projected: Tensor, weights: Weights) -> ScanTensors:
@@ -122,14 +111,19 @@ def _multiply_adds(x: Tensor, weights: Weights) -> int:
 
 @register(Kernels.scan_forward, _multiply_adds)
 def _scan_2d(
-    kernels: Kernels, x: Tensor, weights: Weights, orders: Tensor | None, merge: bool, keep: bool
+    kernels: Kernels,
+    x: Tensor,
+    weights: Weights,
+    orders: Tensor | None,
+    merge: bool,
+    dtype: torch.dtype,
+    keep: bool,
 ) -> Iterator[Result]:
     _check(x, weights, orders)
     batch, count = x.shape[0], 1 if merge else weights.dt_bias.shape[0]
-    y, saved = (
-        _new_result(x, count),
-        new_saved(x, _saved_size(kernels, x, weights, merge) if keep else 0),
-    )
+    y = _new_result(x, count, kernels.scan_dtype(dtype))
+    check("dtype", y, y.shape, like=x)
+    saved = new_saved(x, _saved_size(kernels, x, weights, merge) if keep else 0)
     yield Result(y, saved)
     walk, x = _walk(x, orders), _walkable(x, kernels)
     u = _sequences(x, batch).expand(-1, count, -1, -1)
@@ -151,15 +145,13 @@ def _scan_2d_backward(
     batch, count = x.shape[0], 1 if merge else weights.dt_bias.shape[0]
     check_saved(saved, x, _saved_size(kernels, x, weights, merge))
     check("dy", dy, (batch * count, *x.shape[1:]), like=x)
-    dx = _new_result(x, 1)
+    dx = _new_result(x, 1, kernels.scan_dtype(x.dtype))
     grads = gradients_like(weights, torch.contiguous_format)
     yield dx, *grads
     walk, x, dy = _walk(x, orders), _walkable(x, kernels), _walkable(dy, kernels)
     projected = _project(x, weights.x_proj, kernels)  # cheaper to redo than to keep for every layer
-    dprojected, du = (
-        torch.empty_like(projected),
-        _sequences(dx if merge else _new_result(x, count), batch),
-    )
+    dprojected = torch.empty_like(projected, dtype=dx.dtype)
+    du = _sequences(dx if merge else _new_result(x, count, dx.dtype), batch)
     inputs = _kernel_view(_sequences(x, batch).expand_as(du), projected, weights)
     results = _kernel_view(du, dprojected, grads)
     kernels.scan_backward(inputs, walk, True, saved, _sequences(dy, batch), None, results)
@@ -181,7 +173,7 @@ def _gradient(
     dy: Tensor,
 ) -> Gradients:
     if not keep:
-        saved = _scan_2d(route, x, weights, orders, merge, True).saved
+        saved = _scan_2d(route, x, weights, orders, merge, x.dtype, True).saved
     return _scan_2d_backward(route, x, weights, orders, merge, saved.detach(), dy)
 
 
@@ -221,15 +213,15 @@ def selective_scan_2d(
     weights, merge = Weights(x_proj_weight, dt_proj_weight, dt_bias, A, D), bool(merge)
     if not are_tensors(x, *weights, orders):
         _check(x, weights, orders)
-    route = _scan_2d.choose(x, backend)
+    route, dtype = _scan_2d.choose(x, backend), result_dtype(x)
     if not route.is_reference:
-        y = _scan_2d(route, x, weights, orders, merge, needs_grad(x, *weights)).y
+        y = _scan_2d(route, x, weights, orders, merge, dtype, needs_grad(x, *weights)).y
         y = y if merge else y.unflatten(0, (x.shape[0], dt_bias.shape[0]))
-        return y if x.dtype == y.dtype else y.to(result_dtype(x))
+        return y if y.dtype == dtype else y.to(dtype)
     _check(x, weights, orders)
     if orders is not None:
         if has_values(orders):
-            _check_permutations(orders)
+            check_permutations(orders)
         orders = orders.long()
     y = in_full_precision(reference.selective_scan_2d, x, *weights, orders, merge)
-    return y.to(result_dtype(x))
+    return y.to(dtype)
