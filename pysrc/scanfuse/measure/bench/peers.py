@@ -132,7 +132,9 @@ class _Oflex(torch.autograd.Function):
 
 def pipelines(device: torch.device) -> dict[str, Callable[..., Tensor]]:
     """VMamba's is its extension, with the Triton cross-scan in its vmamba.py or csm_triton.py."""
-    found = {name: functools.partial(four_copies, scan) for name, scan in scans(device).items()}
+    found: dict[str, Callable[..., Tensor]] = {
+        name: functools.partial(four_copies, scan) for name, scan in scans(device).items()
+    }
     if ASSOCIATIVE in found:  # the copies and the projections are compiled with it
         whole = functools.partial(four_copies, associative)
         found[ASSOCIATIVE] = torch.compile(whole, dynamic=False, fullgraph=True)
@@ -142,4 +144,4 @@ def pipelines(device: torch.device) -> dict[str, Callable[..., Tensor]]:
         found["vmamba"] = functools.partial(
             four_copies, _Oflex.apply, stack=cross.cross_scan_fn, merge=cross.cross_merge_fn
         )
-    return dict(found)
+    return found

@@ -26,7 +26,7 @@ _FIRST_ARGUMENT = object()
 _known: dict[Hashable, Any] = {}
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, tuple | list):
