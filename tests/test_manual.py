@@ -18,6 +18,14 @@ SHRUNK = {
 }
 
 
+def _shrunk(words):
+    if "--shape" in words:
+        return [re.sub(r"x\d+x\d+$", "x4x5", word) for word in words]
+    if words[0] == "profile" and "--size" in words:
+        return [re.sub(r"^\d+x\d+$", "32x24", word) for word in words]
+    return [*words, *SHRUNK.get(words[0], "").split()]
+
+
 def _blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
@@ -48,9 +56,9 @@ def test_commands(page, desk, monkeypatch):
     for line in "".join(_blocks(page, "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if "scanfuse" in words[:-1] and words[0] in ("scanfuse", "torchrun"):
-            arguments = words[words.index("scanfuse") + 1 :]
+            arguments = _shrunk(words[words.index("scanfuse") + 1 :])
             with pytest.raises(SystemExit) as ended:
-                cli.main([*arguments, *SHRUNK.get(arguments[0], "").split()])
+                cli.main(arguments)
             assert ended.value.code == 0, line
 
 

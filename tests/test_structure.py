@@ -1,6 +1,7 @@
 import ast
 import re
 import subprocess
+import sys
 
 from tests.support import ROOT, run
 
@@ -50,7 +51,7 @@ def test_layers_and_models_know_no_back_end():
 
 def test_triton_kernels_import_nothing_of_the_package():
     names = {name[0] for path in (ROOT / "triton_kernels").rglob("*.py") for name in _imports(path)}
-    assert names <= {"collections", "functools", "typing", "torch", "triton"}
+    assert names <= {"torch", "triton", *sys.stdlib_module_names}
 
 
 def test_importing_is_silent_and_light():

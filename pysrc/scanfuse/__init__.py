@@ -5,6 +5,7 @@ from scanfuse.backends import use_backend
 from scanfuse.checkpoints import load, save
 from scanfuse.inference.enhance import restore, upscale
 from scanfuse.inference.evaluation import evaluate
+from scanfuse.measure.bench import benchmark
 from scanfuse.measure.profiling import profile
 from scanfuse.ops.cluster.functions import Assignment, cluster_aggregate, cluster_diffuse
 from scanfuse.ops.conv.depthwise import gated_ffn
@@ -18,6 +19,7 @@ from scanfuse.version import __version__
 __all__ = [
     "Assignment",
     "__version__",
+    "benchmark",
     "cluster_aggregate",
     "cluster_diffuse",
     "compat",

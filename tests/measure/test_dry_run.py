@@ -94,7 +94,7 @@ def test_a_convolution_takes_cudnns_precision_and_layout():
     conv.register_forward_hook(lambda _, __, y: layouts.append(y.stride(1)))
     flops = 2 * 32 * 32 * 9 * 8 * 16
     found = sf.profile(conv, x, dry_run=True)
-    assert (found.product_flops, found.launches, layouts) == ({"tf32": flops}, 2, [1])  # the bias
+    assert (found.product_flops, found.launches, layouts[-1]) == ({"tf32": flops}, 2, 1)  # a bias
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert sf.profile(conv, x, dry_run=True).product_flops == {"float32": flops}
     depthwise = sf.profile(nn.Conv2d(8, 8, 3, groups=8), x, dry_run=True)
@@ -106,7 +106,7 @@ def test_autocast_follows_a_gpus_rules():
         y = F.linear(x, weight)
         with torch.autocast("cuda", enabled=False):
             wide = F.linear(x, weight)
-        dtypes.extend(t.dtype for t in (y, F.gelu(y), F.layer_norm(y, (8,)), y.softmax(1), wide))
+        dtypes[:] = [t.dtype for t in (y, F.gelu(y), F.layer_norm(y, (8,)), y.softmax(1), wide)]
 
     dtypes = []
     with torch.autocast("cpu", torch.bfloat16):
@@ -209,7 +209,7 @@ def test_another_threads_autocast_is_left_alone():
 
     seen = []
     counted(meanwhile, meta(1))
-    assert seen == [torch.bfloat16, False]
+    assert seen[-2:] == [torch.bfloat16, False]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 import scanfuse as sf
 from scanfuse import backends
 from scanfuse.inference import footprint
-from scanfuse.measure import check, samples
+from scanfuse.measure import check, samples, subjects
 from scanfuse.measure.bench import cases, peers, sweep, timing
 from scanfuse.runtime import memory
 from tests.support import assert_close
@@ -44,7 +44,7 @@ def test_the_scan_keeps_to_its_memory():
 @pytest.mark.parametrize(("name", "size"), [("c2ssm", (1080, 1920)), ("mambasr", (480, 640))])
 def test_the_estimate_covers_the_measured_peak(name, size):
     config = {"encoder_blocks": 1, "groups": 1, "blocks": 2} if name == "mambasr" else {}
-    result, source, output = sf.measure.profiling.profile_model(
+    result, source, output = subjects.profile_model(
         name, size=size, scale=2 if config else None, config=config
     )
     estimate = footprint.estimate(sf.models.MODELS[name](**config), source, output)

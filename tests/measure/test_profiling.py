@@ -48,9 +48,19 @@ def test_it_says_which_layer_left_the_fused_path(dry_run):
     assert sf.profile(model, x, dry_run=dry_run).unfused[name] == "dwconv has a hook"
 
 
-@pytest.mark.parametrize(("train", "passes"), [(False, 1), (True, 2)])
-def test_multiply_adds(train, passes):
-    assert sf.profile(nn.Linear(5, 7), torch.ones(3, 5), train=train).multiply_adds == passes * 105
+@pytest.mark.parametrize("train", [False, True])
+def test_multiply_adds_are_the_forward_count(train):
+    assert sf.profile(nn.Linear(5, 7), torch.ones(3, 5), train=train).multiply_adds == 105
+
+
+def test_torch_compile_works_after_a_first_dry_run():
+    script = """
+import torch, scanfuse as sf
+layer, x = sf.nn.ClusterScan(8), torch.randn(1, 8, 9, 9)
+sf.profile(layer, x, dry_run=True)
+print(torch.compile(layer, fullgraph=True, backend="eager")(x).equal(layer(x)))
+"""
+    assert run("-c", script).stdout.strip() == "True"
 
 
 @pytest.mark.parametrize(

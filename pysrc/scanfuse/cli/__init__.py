@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from scanfuse.cli import exporting, measures, pictures
+from scanfuse.cli import exporting, measures, pictures, profiles
 from scanfuse.cli.interrupt import interruptible
 from scanfuse.inference.enhance import FILE_ERRORS
 from scanfuse.runtime import processes
@@ -21,7 +21,7 @@ app = typer.Typer(
 app.command()(measures.info)
 app.command()(measures.check)
 app.command()(measures.bench)
-app.command()(measures.profile)
+app.command()(profiles.profile)
 app.command()(pictures.upscale)
 app.command()(pictures.restore)
 app.command()(pictures.train)

@@ -4,17 +4,16 @@ import dataclasses
 import json
 import math
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import rich.box
-import rich.console
-import rich.table
 import typer
 
 from scanfuse.runtime import processes
+from scanfuse.runtime.tables import printable, table
 
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... [default: a GPU if any]")]
@@ -36,6 +35,15 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
     if not match:
         raise ValueError(f"a size is WIDTHxHEIGHT, such as 3840x2160, got {text!r}")
     return int(match[2]), int(match[1])
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    parts = [part.strip() for part in re.split("[xX×*,]", text)]
+    if len(parts) != 4 or not all(map(str.isdecimal, parts)):
+        raise ValueError(
+            f"a shape is BATCHxCHANNELSxHEIGHTxWIDTH, such as 2x96x40x56, got {text!r}"
+        )
+    return tuple(map(int, parts))
 
 
 def _value(text: str) -> Any:
@@ -72,23 +80,11 @@ def print_json(report: Any) -> None:
         print(json.dumps(_plain(report)), flush=True)
 
 
-def printable(text: str) -> str:
-    """A file's name cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-
-
 def say(text: str, error: bool = False) -> None:
     if processes.is_first():
         print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int = 1) -> None:
-    """The first `words` columns are text, and the rest figures."""
-    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for number, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if number < words else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    if processes.is_first():
-        width = None if sys.stdout.isatty() else 200
-        rich.console.Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
+    say(table(headings, rows, words, width))

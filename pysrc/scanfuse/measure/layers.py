@@ -20,6 +20,14 @@ def tensors_in(values: object) -> list[Tensor]:
     return [t for t in tree_leaves(values) if isinstance(t, Tensor)]
 
 
+def without_data(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def departures(unfused: Mapping[str, str]) -> list[str]:
+    return [f"{layer} left the fused path: {reason}" for layer, reason in unfused.items()]
+
+
 @contextlib.contextmanager
 def on_twins(
     module: nn.Module, arguments: Any, twin_of: Callable[[Tensor], Tensor]

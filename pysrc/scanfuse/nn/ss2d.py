@@ -1,6 +1,7 @@
 """The four-direction scan layer of MambaIR and MambaSR."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,8 @@ class SS2D(ScanLayer):
     """Maps (batch, H, W, d_model) to the same. It takes MambaIR's arguments and checkpoints.
     `input_resolution` is among those, and is not used there or here."""
 
+    scan: Callable[..., Tensor] = staticmethod(scan_with_range)  # a benchmark puts a peer's here
+
     def __init__(
         self,
         d_model: int,
@@ -71,9 +74,7 @@ class SS2D(ScanLayer):
 
     def _scan(self, u: Tensor, **options: Any) -> Tensor:
         steps = self.dt_projs_weight, self.dt_projs_bias
-        return scan_with_range(
-            u, self.x_proj_weight, *steps, rates(self.A_logs), self.Ds, **options
-        )
+        return self.scan(u, self.x_proj_weight, *steps, rates(self.A_logs), self.Ds, **options)
 
     def _check_orders(self, orders: Tensor | None, x: Tensor) -> None:
         if orders is not None:

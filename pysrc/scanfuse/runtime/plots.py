@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scanfuse.data.files import PathLike, write
 
@@ -20,14 +20,14 @@ def check_name(path: PathLike | None) -> None:
 
 
 @contextmanager
-def chart(path: PathLike, height: float = 4.0) -> Iterator[Any]:
+def chart(path: PathLike, height: float = 4.0, columns: int = 1) -> Iterator[Any]:
     import matplotlib
     from matplotlib.figure import Figure
 
     check_name(path)
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False}):
         figure = Figure(figsize=(9, height), dpi=120, layout="constrained")
-        yield figure.subplots()
+        yield figure.subplots(1, columns)
         figure.savefig(file := io.BytesIO(), format=Path(path).suffix[1:].lower())
         write(path, file.getvalue())
 
@@ -74,3 +74,23 @@ def memory_over_time(timeline: Sequence[Any], title: str, path: PathLike) -> Non
                 axes.text((start + end) / 2, 0.99, layer, rotation=90, fontsize=8, **place)
         axes.set(xlabel="seconds", ylabel="peak of each layer above the start (MiB)", title=title)
         axes.set(xlim=(0, edges[-1]), ylim=(0, 1.45 * max(1, *peaks)))
+
+
+class Point(NamedTuple):
+    size: int
+    seconds: float | None  # a dry run has none
+    peak_bytes: int
+
+
+def curves(lines: Mapping[str, Sequence[Point]], across: str, title: str, path: PathLike) -> None:
+    """Memory and time against size."""
+    with chart(path, columns=2) as (memory, time):
+        for name, points in lines.items():
+            sizes, seconds, peaks = zip(*sorted(points), strict=True)
+            memory.loglog(sizes, [max(peak / 2**20, 0.01) for peak in peaks], "o-", label=name)
+            if None not in seconds:
+                time.loglog(sizes, seconds, "o-")
+        memory.set(xlabel=across, ylabel="peak memory (MiB)")
+        time.set(xlabel=across, ylabel="seconds", visible=bool(time.lines))
+        memory.legend()
+        memory.figure.suptitle(title)

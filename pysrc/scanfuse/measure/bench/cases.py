@@ -1,12 +1,12 @@
 """What is benchmarked: ops, layers and models, each beside its baselines."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from scanfuse.measure.bench import peers
 from scanfuse.measure.samples.record import Applied, Call, Shape, Workload
 from scanfuse.models import C2SSM, MambaSR
 from scanfuse.models.mambasr import output_size
+from scanfuse.nn import SS2D
 from scanfuse.ops.scan.scan_2d import selective_scan_2d
 
 OURS, COMPILED = "scanfuse", "torch.compile"
@@ -40,6 +41,7 @@ class Case:
     threads: int | None = None
     states: int = 0  # of a scan
     autocast: torch.dtype | None = None
+    guests: Mapping[str, Callable[..., Any]] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         batch, channels, height, width = self.shape
@@ -63,6 +65,10 @@ class Case:
                 f"{OURS}, {name}": entry(channels_last=self.channels_last, backend=name)
                 for name in (usable if len(usable) > 1 else ())
             }
+        found |= {
+            f"{name} (yours)": entry(channels_last=self.channels_last, guest=guest)
+            for name, guest in self.guests.items()
+        }
         if self.op == "orders":
             return found | {"built-in four": entry(channels_last=True, function=_without_orders)}
         if self.op == "scan":
@@ -90,9 +96,11 @@ class Case:
         function: Callable[..., Any] | None = None,
         scan: Callable[..., Any] | None = None,
         compiled: bool = False,
+        guest: Callable[..., Any] | None = None,
     ) -> Run:
         torch.manual_seed(0)
         call = self.draw(shape)
+        function = _hosted(guest, call) if guest else function
         layout = torch.channels_last if channels_last else torch.contiguous_format
 
         def place(tensor: Tensor) -> Tensor:
@@ -108,6 +116,9 @@ class Case:
         if isinstance(run, nn.Module):
             module: Any = run.train(self.training)
             leaves += module.to(device, self.dtype, memory_format=layout).parameters()
+            for layer in module.modules() if scan else ():
+                if isinstance(layer, SS2D):
+                    vars(layer)["scan"] = scan
         run = torch.compile(run, dynamic=False) if compiled else run
         incoming: list[Tensor] = []
 
@@ -115,17 +126,23 @@ class Case:
             with contextlib.ExitStack() as stack, torch.set_grad_enabled(self.training):
                 if backend:
                     stack.enter_context(backends.use_backend(backend))
-                if scan:
-                    stack.enter_context(mock.patch("scanfuse.nn.ss2d.selective_scan_2d", scan))
                 with torch.autocast(device.type, self.autocast) if self.autocast else _AS_IT_IS:
                     result = run(**tensors)
                 if not self.training:
                     return result
                 result = result[-1] if isinstance(result, tuple) else result
                 incoming[:] = incoming or [torch.randn_like(result)]
-                return torch.autograd.grad(result, leaves, incoming)
+                return torch.autograd.grad(result, leaves, incoming, allow_unused=bool(guest))
 
         return once
+
+
+def _hosted(guest: Any, call: Call) -> nn.Module:
+    """The user's own, called as our layer is, or with our op's tensors in order."""
+    guest = copy.deepcopy(guest) if isinstance(guest, nn.Module) else guest
+    if isinstance(call.function, Applied):
+        return Applied(guest, call.function.how)
+    return Applied(guest, lambda function, **tensors: function(*tensors.values()))
 
 
 def _scan_backend(device: torch.device) -> str:
@@ -136,22 +153,20 @@ def _without_orders(orders: Tensor, **tensors: Any) -> Tensor:
     return selective_scan_2d(**tensors)
 
 
-def c2ssm(**config: Any) -> Callable[[Shape], Call]:
-    return lambda shape: Call("", C2SSM(**config), {"image": torch.rand(shape)})
+def c2ssm(shape: Shape, **config: Any) -> Call:
+    return Call("", C2SSM(**config), {"image": torch.rand(shape)})
 
 
-def mambasr(scale: float = 4, queries: bool = False, **config: Any) -> Callable[[Shape], Call]:
-    def draw(shape: Shape) -> Call:
-        tensors, (batch, _, height, width) = {"image": torch.rand(shape)}, shape
-        if queries:
-            tensors["queries"] = (
-                torch.rand(batch, height * width, 2) * torch.tensor(output_size(shape[2:], scale))
-            ).long()
-        return Call(
-            "", Applied(MambaSR(**config), lambda m, **given: m(scale=scale, **given)), tensors
-        )
-
-    return draw
+def mambasr(shape: Shape, scale: float = 4, queries: bool = False, **config: Any) -> Call:
+    tensors, (batch, _, height, width) = {"image": torch.rand(shape)}, shape
+    if queries:
+        sides = torch.tensor(output_size(shape[2:], scale))
+        tensors["queries"] = (torch.rand(batch, height * width, 2) * sides).long()
+    return Call(
+        "",
+        Applied(MambaSR(**config), lambda m, image, **more: m(image, scale=scale, **more)),
+        tensors,
+    )
 
 
 def scan_case(note: str, shape: Shape, states: int, rank: int, **settings: Any) -> Case:
@@ -165,12 +180,17 @@ def scan1d_case(shape: Shape, states: int, **settings: Any) -> Case:
 
 
 MODEL_WORKLOADS = [
-    Workload("c2ssm", "", (1, 3, 544, 960), draw=c2ssm()),
-    Workload("c2ssm", "", (2, 3, 256, 256), draw=c2ssm(), training=[True]),
-    Workload("c2ssm", "", (1, 3, 2160, 3840), draw=c2ssm(), is_large=True),
-    Workload("mambasr", "×4", (1, 3, 64, 96), draw=mambasr()),
+    Workload("c2ssm", "", (1, 3, 544, 960), draw=c2ssm),
+    Workload("c2ssm", "", (2, 3, 256, 256), draw=c2ssm, training=[True]),
+    Workload("c2ssm", "", (1, 3, 2160, 3840), draw=c2ssm, is_large=True),
+    Workload("mambasr", "×4", (1, 3, 64, 96), settings={"scale": 4}, draw=mambasr),
     Workload(
-        "mambasr", "×4, query points", (2, 3, 48, 48), draw=mambasr(queries=True), training=[True]
+        "mambasr",
+        "×4, query points",
+        (2, 3, 48, 48),
+        settings={"queries": True},
+        draw=mambasr,
+        training=[True],
     ),
 ]
 
@@ -183,17 +203,28 @@ def _shape(workload: Workload, device: torch.device, small: bool) -> Shape:
     return (device.type == "cpu" and workload.cpu_batch) or batch, channels, height, width
 
 
-def standard_cases(device: torch.device, small: bool = False) -> list[Case]:
-    """On a CPU the training batches are cut. `small` also shrinks the maps."""
+def workloads() -> list[Workload]:
+    """Each with its draw. The scans come first, and the models last."""
     of_ops = [
-        dataclasses.replace(w, draw=functools.partial(w.draw or record.draw, **w.settings))
+        dataclasses.replace(w, draw=w.draw or record.draw)
         for record in samples.RECORDS.values()
         for w in record.workloads
     ]
-    of_ops.sort(key=lambda w: not w.states)  # the scans come first
+    return [*sorted(of_ops, key=lambda w: not w.states), *MODEL_WORKLOADS]
+
+
+def standard_cases(device: torch.device, small: bool = False) -> list[Case]:
+    """On a CPU the training batches are cut. `small` also shrinks the maps."""
     return [
-        Case(w.name, w.note, _shape(w, device, small), w.draw, training, states=w.states)
-        for w in (*of_ops, *MODEL_WORKLOADS)
+        Case(
+            w.name,
+            w.note,
+            _shape(w, device, small),
+            functools.partial(w.draw, **w.settings),
+            training,
+            states=w.states,
+        )
+        for w in workloads()
         for training in w.training
         if w.draw and not (small and w.is_large)
     ]

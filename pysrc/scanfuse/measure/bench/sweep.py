@@ -73,9 +73,13 @@ def _makers(draw: random.Random, **settings: Any) -> dict[str, Callable[[], Case
         "ffn": case("ffn", "", layer(nn.GatedFFN), dense // 3),
         "fourier": case("fourier", "", samples.fourier_unit, dense),
         "fftconv": case("fftconv", "", layer(nn.FFTConv), dense // 3),
-        "c2ssm": case("c2ssm", "", cases.c2ssm(), 400_000 // share, 3),
+        "c2ssm": case("c2ssm", "", cases.c2ssm, 400_000 // share, 3),
         "mambasr": case(
-            "mambasr", f"×{scale}", cases.mambasr(scale, settings["training"]), 4000 // share, 3
+            "mambasr",
+            f"×{scale}",
+            functools.partial(cases.mambasr, scale=scale, queries=settings["training"]),
+            4000 // share,
+            3,
         ),
     }
 

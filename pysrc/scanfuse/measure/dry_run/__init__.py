@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from scanfuse import backends
 from scanfuse.backends.preference import preference, preferring
 from scanfuse.measure.dry_run import autocast, stand_ins
 from scanfuse.measure.dry_run.meter import Event, Meter, OwnLaunch, allocated
-from scanfuse.measure.layers import on_twins, run_in_stretches
+from scanfuse.measure.layers import departures, on_twins, run_in_stretches, without_data
+from scanfuse.runtime import memory
+from scanfuse.runtime.tables import giga, table
 
 _one_at_a_time = threading.Lock()  # as a dry run puts stand-ins into modules, and takes them out
 
@@ -31,6 +33,7 @@ class Counts:
     host_syncs: int
     peak_bytes: int
     product_flops: dict[str, int]
+    multiply_adds: int | None = None
 
     @classmethod
     def of(cls, layer: str, events: Sequence[Event], peak_bytes: int) -> "Counts":
@@ -46,10 +49,31 @@ class DryRun(Counts):
     """`peak_bytes` is above `resident_bytes`, which are the inputs and weights. `unfused` names the
     layers that left the fused path, each with the reason."""
 
-    multiply_adds: int = 0
     resident_bytes: int = 0
     layers: list[Counts] = field(default_factory=list)
     unfused: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        kinds = sorted(self.product_flops)
+        headings = ["layer", "peak memory", "launches", "ours", "GB moved", "waits"]
+        headings += ["G multiply-adds", *(f"{kind} GFLOP" for kind in kinds)]
+        rows = [
+            [
+                c.layer,
+                memory.spell(c.peak_bytes),
+                f"{c.launches:,}",
+                f"{c.own_launches:,}",
+                giga(c.bytes_moved),
+                f"{c.host_syncs:,}",
+                giga(c.multiply_adds),
+                *(giga(c.product_flops.get(kind, 0)) for kind in kinds),
+            ]
+            for c in (*self.layers, self)
+        ]
+        resident = (
+            f"The peak is above the {memory.spell(self.resident_bytes)} of weights and input."
+        )
+        return "\n".join([table(headings, rows), *departures(self.unfused), resident])
 
 
 @contextlib.contextmanager
@@ -71,10 +95,6 @@ def counting(on_launch: Callable[[OwnLaunch], object] = lambda launch: None) -> 
         yield meter
 
 
-def _without_data(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-
-
 def count_without_data(
     module: nn.Module,
     inputs: tuple[object, ...],
@@ -87,7 +107,7 @@ def count_without_data(
     with (
         _one_at_a_time,
         torch.inference_mode(False),
-        on_twins(module, (inputs, keywords), _without_data) as (given, held),
+        on_twins(module, (inputs, keywords), without_data) as (given, held),
         counting() as meter,
     ):
 
@@ -99,11 +119,5 @@ def count_without_data(
         unfused = run_in_stretches(module, given[0], given[1], train, depth, ended)
     total = Counts.of("total", [*itertools.chain(*events.values())], max(peaks.values()))
     layers = [Counts.of(name, own, peaks[name]) for name, own in events.items() if own]
-    resident, multiply_adds = sum(map(allocated, held)), meter.flops // 2
-    return DryRun(
-        **vars(total),
-        multiply_adds=multiply_adds,
-        resident_bytes=resident,
-        layers=layers,
-        unfused=unfused,
-    )
+    resident = sum(map(allocated, held))
+    return DryRun(**vars(total), resident_bytes=resident, layers=layers, unfused=unfused)

@@ -58,10 +58,10 @@ def torch_operands(name: str, x: Tensor) -> str:
     return operands(None, x, "conv" if name.startswith("convolution") else "matmul")
 
 
-def transform_flops(signal: Tensor, axes: Sequence[int]) -> int:
+def transform_flops(shape: Sequence[int], axes: Sequence[int]) -> int:
     """As the ops count a real FFT."""
-    points = math.prod(signal.shape[axis] for axis in axes)
-    return round(2.5 * signal.numel() * math.log2(points))
+    points = math.prod(shape[axis] for axis in axes)
+    return round(2.5 * math.prod(shape) * math.log2(points))
 
 
 def _fields(arguments: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:

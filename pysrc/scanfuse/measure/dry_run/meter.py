@@ -141,7 +141,7 @@ class Meter(TorchDispatchMode):
             self.verdict = name == "all"
         if name in ("_fft_r2c", "_fft_c2r"):
             signal = args[0] if name == "_fft_r2c" else result
-            self.transform_flops += costs.transform_flops(signal, args[1])
+            self.transform_flops += costs.transform_flops(signal.shape, args[1])
         event = Event(name, _kind(op, name), costs.torch_bytes(name, read, written))
         self.flops += (flops := costs.torch_flops(name, args, kwargs, result))
         if flops and not costs.is_depthwise(name, args):

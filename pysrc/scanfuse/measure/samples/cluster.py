@@ -21,7 +21,13 @@ from scanfuse.ops.cluster import scan
 
 
 @record(
-    Workload("cluster", "ClusterScan", (1, 32, 544, 960), draw=layer(nn.ClusterScan, fold=4)),
+    Workload(
+        "cluster",
+        "ClusterScan",
+        (1, 32, 544, 960),
+        settings={"fold": 4},
+        draw=layer(nn.ClusterScan),
+    ),
     checked={"clusters, hard": {"fold": 2}, "clusters, soft": {"assignment": "soft"}},
     heads=range(1, 4),
     depth=range(6, 21),

@@ -108,6 +108,7 @@ class Applied(nn.Module):
 def layer(
     kind: Callable[..., nn.Module], how: Callable[..., Tensor] = lambda m, x: m(x), **settings: Any
 ) -> Draw:
-    return lambda shape: Call(
-        "", Applied(kind(shape[1], **settings), how), {"x": torch.randn(shape)}
-    )
+    def draw(shape: Shape, **more: Any) -> Call:
+        return Call("", Applied(kind(shape[1], **settings | more), how), {"x": torch.randn(shape)})
+
+    return draw
