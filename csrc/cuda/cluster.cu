@@ -1,5 +1,6 @@
 // The three products of a map, the centroids and their scores: matching, gathering and spreading.
 // A block takes pixels of one region. Its scores are dense in shared memory, in hard mode too.
+// Pooling is gathering, where a score is a pixel's share of a box.
 #include "common/cluster.h"
 
 #include "cuda/core/product.cuh"
@@ -37,13 +38,40 @@ SF_DEVICE T& in_plane(const View& planes, const Pixel& pixel, int plane) {
   return element<T>(planes, pixel.b, plane, pixel.y, pixel.x);
 }
 
-SF_DEVICE float dense_score(const View& scores, const View& indices, const Pixel& pixel, int row,
-                            int rows) {
-  if (!pixel.real || row >= rows) return 0.f;
-  const int centroids = rows / int(scores.shape[1]), plane = row / centroids;
-  const float score = in_plane(scores, pixel, plane);
-  return !indices || in_plane<int>(indices, pixel, plane) == row % centroids ? score : 0.f;
-}
+// The scores of an assignment, by row.
+struct Assigned {
+  View scores, indices;
+
+  SF_DEVICE float operator()(const Region&, const Pixel& pixel, int row, int rows) const {
+    const int centroids = rows / int(scores.shape[1]), plane = row / centroids;
+    const float score = in_plane(scores, pixel, plane);
+    return !indices || in_plane<int>(indices, pixel, plane) == row % centroids ? score : 0.f;
+  }
+};
+
+struct Pooled {
+  Boxes boxes;
+
+  SF_DEVICE float operator()(const Region& region, const Pixel& pixel, int k, int) const {
+    const int columns = int(boxes.columns);
+    const float height = span(pixel.y - region.top, region.height, k, 0, k / columns, boxes.rows),
+                width = span(pixel.x - region.left, region.width, k, 1, k % columns, columns);
+    return height > 0.f && width > 0.f ? 1.f / (height * width) : 0.f;
+  }
+
+  // The length of box k along an axis of its region, or 0 if `at` lies outside it.
+  SF_DEVICE float span(i64 at, i64 length, int k, int axis, i64 cell, i64 cells) const {
+    i64 first, end;
+    if (boxes.positions) {
+      const float fraction = fminf(fmaxf(element(boxes.positions, k, axis), 0.f), 1.f);
+      const i64 place = i64(fraction * float(length)), centre = place < length ? place : length - 1;
+      first = centre > 0 ? centre - 1 : 0, end = centre + 2 < length ? centre + 2 : length;
+    } else {
+      first = cell * length / cells, end = ceil_div((cell + 1) * length, cells);
+    }
+    return at >= first && at < end ? float(end - first) : 0.f;
+  }
+};
 
 struct Match {
   View scores, indices, norms, x, probes, probe_bias, key_weight, key_bias, signs;
@@ -106,9 +134,10 @@ __global__ void __launch_bounds__(kThreads, 4) match_kernel(SF_PARAMETER Match m
   if (m.signs) in_plane<int>(m.indices, pixel, head) = chosen;
 }
 
+template <class Scores>
 __global__ void __launch_bounds__(kThreads, 4)
-    gather_kernel(SF_PARAMETER View parts, SF_PARAMETER View x, SF_PARAMETER View scores,
-                  SF_PARAMETER View indices, i64 fold) {
+    gather_kernel(SF_PARAMETER View parts, SF_PARAMETER View x, SF_PARAMETER Scores scores,
+                  i64 fold) {
   __shared__ Product product;
   const int rows = int(parts.shape[3]);
   const Place place(x, fold, parts.shape[2], OuterSum<kCentroids>::tiles(rows, x));
@@ -117,14 +146,15 @@ __global__ void __launch_bounds__(kThreads, 4)
        first += parts.shape[2] * kDepth) {
     const Pixel pixel = place.pixel(first + threadIdx.x % kDepth);
     sum.add(product, x, pixel,
-            [&](int row) { return dense_score(scores, indices, pixel, row, rows); });
+            [&](int row) { return row < rows ? scores(place.region, pixel, row, rows) : 0.f; });
   }
   sum.write(&element(parts, place.b, place.index, place.job), rows, x.shape[3]);
 }
 
+template <class Scores>
 __global__ void __launch_bounds__(kThreads, 4)
-    spread_kernel(SF_PARAMETER View out, SF_PARAMETER View weights, SF_PARAMETER View scores,
-                  SF_PARAMETER View indices, i64 fold, bool add) {
+    spread_kernel(SF_PARAMETER View out, SF_PARAMETER View weights, SF_PARAMETER Scores scores,
+                  i64 fold, bool add) {
   __shared__ Product product;
   const int rows = int(weights.shape[2]), channels = int(weights.shape[3]);
   const Place place(out, fold, ceil_div(largest_region(out, fold), kThreads),
@@ -136,13 +166,29 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int depth = min(kDepth, rows - first);
     __syncthreads();
     for (int k = 0; k < depth; ++k)
-      product.left[threadIdx.x][k] = dense_score(scores, indices, pixel, first + k, rows);
+      product.left[threadIdx.x][k] =
+          pixel.real ? scores(place.region, pixel, first + k, rows) : 0.f;
     product.read_right<kWidth>(weights, offset_of(weights, place.b, place.index, first, column),
                                weights.stride[2], weights.stride[3], depth, channels - column);
     product.accumulate(sums, depth);
   }
   product.write(out, pixel, column, sums, add,
                 [=](float sum, float before) { return add ? sum + before : sum; });
+}
+
+template <class Scores>
+void gather(Stream stream, const View& parts, const View& x, const Scores& scores, i64 fold) {
+  const i64 blocks = parts.shape[0] * parts.shape[1] * parts.shape[2] *
+                     OuterSum<kCentroids>::tiles(parts.shape[3], x);
+  launch(stream, gather_kernel<Scores>, {blocks, kThreads}, parts, x, scores, fold);
+}
+
+template <class Scores>
+void spread(Stream stream, const View& out, const View& weights, const Scores& scores, i64 fold,
+            bool add) {
+  const i64 blocks = out.shape[0] * fold * fold * ceil_div(largest_region(out, fold), kThreads) *
+                     ceil_div(out.shape[3], kWidth);
+  launch(stream, spread_kernel<Scores>, {blocks, kThreads}, out, weights, scores, fold, add);
 }
 
 }  // namespace
@@ -160,16 +206,20 @@ void cluster_match(Stream stream, const View& scores, const View& indices, const
 
 void cluster_gather_parts(Stream stream, const View& parts, const View& x, const View& scores,
                           const View& indices, i64 fold) {
-  const i64 blocks = parts.shape[0] * parts.shape[1] * parts.shape[2] *
-                     OuterSum<kCentroids>::tiles(parts.shape[3], x);
-  launch(stream, gather_kernel, {blocks, kThreads}, parts, x, scores, indices, fold);
+  gather(stream, parts, x, Assigned{scores, indices}, fold);
 }
 
 void cluster_spread(Stream stream, const View& out, const View& weights, const View& scores,
                     const View& indices, i64 fold, bool add) {
-  const i64 blocks = out.shape[0] * fold * fold * ceil_div(largest_region(out, fold), kThreads) *
-                     ceil_div(out.shape[3], kWidth);
-  launch(stream, spread_kernel, {blocks, kThreads}, out, weights, scores, indices, fold, add);
+  spread(stream, out, weights, Assigned{scores, indices}, fold, add);
+}
+
+void box_gather_parts(Stream stream, const View& parts, const View& x, const Boxes& boxes) {
+  gather(stream, parts, x, Pooled{boxes}, boxes.fold);
+}
+
+void box_spread(Stream stream, const View& out, const View& weights, const Boxes& boxes) {
+  spread(stream, out, weights, Pooled{boxes}, boxes.fold, true);
 }
 
 }  // namespace scanfuse

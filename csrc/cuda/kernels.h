@@ -57,6 +57,17 @@ SF_KERNEL(void, cluster_gather_parts, Stream stream, const View& parts, const Vi
 SF_KERNEL(void, cluster_spread, Stream stream, const View& out, const View& weights,
           const View& scores, const View& indices, i64 fold, bool add);
 
+struct Boxes {
+  i64 fold, rows, columns;
+  View positions;
+  SF_FIELDS(fold, rows, columns, positions)
+};
+
+SF_KERNEL(void, box_gather_parts, Stream stream, const View& parts, const View& x,
+          const Boxes& boxes);
+SF_KERNEL(void, box_spread, Stream stream, const View& out, const View& weights,
+          const Boxes& boxes);
+
 SF_KERNEL(void, spectral_product, Stream stream, const View& out, const View& spectrum,
           const View& weight, const View& bias, bool relu, const View& passed, const View& extra,
           float scale);

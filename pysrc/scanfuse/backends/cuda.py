@@ -42,6 +42,8 @@ class CudaKernels(GpuKernels, GpuCluster):
     cluster_match = _launcher(_native.cluster_match)
     cluster_gather_parts = _launcher(_native.cluster_gather_parts)
     cluster_spread = _launcher(_native.cluster_spread)
+    box_gather_parts = _launcher(_native.box_gather_parts)
+    box_spread = _launcher(_native.box_spread)
 
     spectral_product = _launcher(_native.spectral_product)
     spectral_weight_parts = _launcher(_native.spectral_weight_parts)

@@ -178,7 +178,7 @@ class Kernels:
     def box_means_backward(
         self, dx: Tensor, dmeans: Tensor, rows: Tensor, columns: Tensor, /
     ) -> None:
-        """Adds to dx, which on a GPU is contiguous float32."""
+        """Adds to dx."""
 
     def scan_dtype(self, wanted: torch.dtype, /) -> torch.dtype:
         """The one for a sum over directions, and for the gradients of r, B and C."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scanfuse.backends.composed import regions
+from scanfuse.backends.composed.regions import Boxes
 from scanfuse.backends.signatures import ClusterGradients, Clustering, Clusters, Kernels
 from scanfuse.dispatch.torch_private import softmax_backward
 
@@ -50,27 +51,16 @@ def _indices(given: Clustering, kept: Clusters) -> Tensor | None:
     return None if given.soft else kept.indices
 
 
-def _regions(given: Clustering) -> regions.Regions:
-    return regions.regions(given.x.device, given.x.shape[1:3], given.fold)
+def _counts(given: Clustering) -> Tensor:
+    return regions.divisors(given.x.device, given.x.shape[1:3], given.fold)
 
 
-def _pool(given: Clustering) -> tuple[object, ...]:
-    return given.x.device, given.x.shape[1:3], given.fold, given.rows, given.columns
+def _by_pixel(values: Tensor, given: Clustering) -> Tensor:
+    return regions.by_pixel(values, given.x.shape[1:3], given.fold)
 
 
-def _boxes(given: Clustering) -> regions.Spans:
-    if given.anchors is None:
-        return regions.pooled_spans(*_pool(given))
-    return regions.sampled_spans(given.x.shape[1:3], given.fold, given.anchors)
-
-
-def _twins(given: Clustering, boxes: regions.Spans) -> Tensor | None:
-    """None where no two anchors can have the same pixels."""
-    if given.anchors is not None:
-        return regions.first_twins(boxes)
-    _, height, width, _ = given.x.shape
-    is_crowded = height < given.fold * given.rows or width < given.fold * given.columns
-    return regions.pooled_twins(*_pool(given)) if is_crowded else None
+def _boxes(given: Clustering) -> Boxes:
+    return Boxes(given.fold, given.rows, given.columns, given.anchors)
 
 
 def _anchors(given: Clustering, kept: Clusters) -> Tensor:
@@ -93,17 +83,18 @@ def _centroids(given: Clustering, kept: Clusters) -> tuple[Tensor, Tensor]:
 def _divisors(given: Clustering, kept: Clusters) -> Tensor:
     """Each cosine's sum over its region, kept away from zero."""
     means = kept.mean_cosines.unsqueeze(2)
-    return means.abs().clamp_(min=MEAN_COSINE_FLOOR).copysign_(means).mul_(_regions(given).counts)
+    return means.abs().clamp_(min=MEAN_COSINE_FLOOR).copysign_(means).mul_(_counts(given))
 
 
 def _alphas(given: Clustering) -> Tensor:
     """(1, fold² or 1, 1, 1)"""
     alphas = given.alpha.float().view(1, -1, 1, 1)
-    return alphas * _regions(given).counts if given.scale_alpha else alphas
+    return alphas * _counts(given) if given.scale_alpha else alphas
 
 
 class ComposedClusters(Kernels):
-    """A back end gives the first four methods, `box_means` and its gradient."""
+    """A back end gives the first four methods; and either the next two, or `box_means` and its
+    gradient."""
 
     def cluster_match(
         self,
@@ -161,14 +152,25 @@ class ComposedClusters(Kernels):
         """For keys whose gradient is each head's key times its factor, (batch, H, W, heads). It
         adds to dx, which is contiguous float32."""
 
+    def pool(self, means: Tensor, x: Tensor, boxes: Boxes, /) -> None:
+        """Fills (batch, fold², K, C). An empty box gives zeros."""
+        self.box_means(means, x, *boxes.spans(x))
+
+    def pool_backward(self, dx: Tensor, dmeans: Tensor, boxes: Boxes, /) -> None:
+        """Adds to dx."""
+        self.box_means_backward(dx, dmeans, *boxes.spans(dx))
+
     def cluster_anchors(self, kept: Clusters, given: Clustering) -> None:
         (means, counts), boxes = _split_last(kept.means), _boxes(given)
-        self.box_means(means, given.x, *boxes)
-        counts.copy_(_regions(given).occupied)
+        self.pool(means, x := given.x, boxes)
+        if min(x.shape[1:3]) < given.fold:
+            counts.copy_(regions.sizes(x.device, x.shape[1:3], given.fold).sign()[:, None])
+        else:
+            counts.fill_(1)
         key = _joined(given.key, given.key_bias, given)
         torch.bmm(_anchors(given, kept), key.mT, out=kept.keys)
         _set_by_head(kept.probes, torch.bmm(_directions(kept.keys)[0], key))
-        if not given.soft and (twins := _twins(given, boxes)) is not None:
+        if not given.soft and (twins := boxes.twins(x)) is not None:
             # A product may round equal rows apart, and break their tie.
             rows = kept.probes.unflatten(2, (given.heads, -1))
             rows.copy_(rows.gather(3, twins[:, None, :, None].expand_as(rows)))
@@ -181,7 +183,7 @@ class ComposedClusters(Kernels):
         if given.soft:
             self._region_means(kept.mean_cosines.unsqueeze(2), kept.cosines, given)
             scales = scales / _divisors(given, kept)
-        logits = torch.mul(kept.cosines, _regions(given).by_pixel(scales), out=kept.gates)
+        logits = torch.mul(kept.cosines, _by_pixel(scales, given), out=kept.gates)
         if given.soft:
             shares = _by_centroid(kept.shares, given.heads)
             torch.softmax(_by_centroid(logits, given.heads), 2, out=shares)
@@ -238,7 +240,7 @@ class ComposedClusters(Kernels):
             self.cluster_keys_backward(total, *dkey, x, given.key, given.key_bias, factors)
             grads.key.baddbmm_(directions.mT, dprobes).baddbmm_(dkeys.mT, _anchors(given, kept))
         dmeans = _by_head(grads.sums, heads).baddbmm(dkeys, key).sum(0).view(kept.means.shape)
-        self.box_means_backward(total, _split_last(dmeans)[0], *_boxes(given))
+        self.pool_backward(total, _split_last(dmeans)[0], _boxes(given))
         dx.copy_(total)
 
     def cluster_diffuse(
@@ -262,13 +264,13 @@ class ComposedClusters(Kernels):
 
     def _region_means(self, means: Tensor, planes: Tensor, given: Clustering) -> None:
         """Fills (batch, fold², 1, planes)."""
-        self.box_means(means, planes.permute(0, 2, 3, 1), *_regions(given).whole)
+        self.pool(means, planes.permute(0, 2, 3, 1), Boxes(given.fold))
 
     def _scores_backward(
         self, grads: ClusterGradients, given: Clustering, kept: Clusters, dscores: Tensor | None
     ) -> None:
         """Turns the gates' gradient, in `grads.dots`, into the cosines', alpha's and beta's."""
-        dlogits, heads, places, scales = grads.dots, given.heads, _regions(given), _alphas(given)
+        dlogits, heads, counts, scales = grads.dots, given.heads, _counts(given), _alphas(given)
         if dscores is not None and not given.soft:
             dlogits += dscores
         torch.ops.aten.sigmoid_backward.grad_input(dlogits, kept.gates, grad_input=dlogits)
@@ -278,15 +280,15 @@ class ComposedClusters(Kernels):
             _by_centroid(dlogits, heads).add_(softmax_backward(*planes, 2))
         dalphas = dlogits.new_empty(dlogits.shape[0], given.fold**2, 1, dlogits.shape[1])
         self._region_means(dalphas, dlogits * kept.cosines, given)
-        dalphas.mul_(places.counts)
+        dalphas.mul_(counts)
         if given.soft:
             divisors = _divisors(given, kept)
             scales, is_floored = scales / divisors, kept.mean_cosines.abs() < MEAN_COSINE_FLOOR
             through_sum = (dalphas.div_(divisors) * scales).masked_fill_(is_floored.unsqueeze(2), 0)
-            dlogits.mul_(places.by_pixel(scales)).sub_(places.by_pixel(through_sum))
+            dlogits.mul_(_by_pixel(scales, given)).sub_(_by_pixel(through_sum, given))
         else:
-            dlogits.mul_(places.by_pixel(scales))
+            dlogits.mul_(_by_pixel(scales, given))
         if given.scale_alpha:
-            dalphas.mul_(places.counts)
+            dalphas.mul_(counts)
         dalpha = grads.alpha.view(1, -1, 1, 1)
         dalpha.copy_(dalphas.sum_to_size(dalpha.shape))

@@ -13,20 +13,27 @@ from torch import Tensor
 Spans = tuple[Tensor, Tensor]  # of the rows, and of the columns
 
 
-class Regions(NamedTuple):
-    whole: Spans  # each as one box
-    counts: Tensor  # (fold², 1, 1): each one's pixels, or 1 for an empty one
-    occupied: Tensor  # (fold², 1): 0 for an empty one, else 1
-    owners: tuple[Tensor, Tensor]  # (H,) and (W,): each position's region along its axis
+class Boxes(NamedTuple):
+    """In each region, the bins of an adaptive average pool, or 3×3 windows at `positions`."""
 
-    def by_pixel(self, values: Tensor) -> Tensor:
-        """(batch or 1, fold² or 1, 1, planes) to what broadcasts to (batch, planes, H, W)."""
-        values = values.permute(0, 3, 1, 2)
-        if values.shape[2] == 1:
-            return values
-        fold = self.whole[0].shape[0]
-        grid = values.view(*values.shape[:2], fold, fold)
-        return grid.index_select(3, self.owners[1]).index_select(2, self.owners[0])
+    fold: int
+    rows: int = 1
+    columns: int = 1
+    positions: Tensor | None = None  # (K, 2) fractions of a region
+
+    def spans(self, x: Tensor) -> Spans:
+        """x is (batch, H, W, channels)."""
+        if self.positions is None:
+            return _pooled_spans(x.device, x.shape[1:3], *self[:3])
+        return _sampled_spans(x.shape[1:3], self.fold, self.positions)
+
+    def twins(self, x: Tensor) -> Tensor | None:
+        """(fold², K): for each box, the first of its region's that has the same pixels. None where
+        each is sure to be its own."""
+        if self.positions is not None:
+            return _first_twins(self.spans(x))
+        is_crowded = x.shape[1] < self.fold * self.rows or x.shape[2] < self.fold * self.columns
+        return _pooled_twins(x.device, x.shape[1:3], *self[:3]) if is_crowded else None
 
 
 def _cached_on_cpu[R](make: Callable[..., R]) -> Callable[..., R]:
@@ -48,7 +55,7 @@ def sizes(device: torch.device, sides: Sequence[int], fold: int) -> Tensor:
 
 
 @_cached_on_cpu
-def pooled_spans(
+def _pooled_spans(
     device: torch.device, sides: Sequence[int], fold: int, rows: int, columns: int
 ) -> Spans:
     """The bins of an adaptive average pool, by rows."""
@@ -62,7 +69,7 @@ def pooled_spans(
     return spans(sides[0], k // columns, rows), spans(sides[1], k % columns, columns)
 
 
-def sampled_spans(sides: Sequence[int], fold: int, positions: Tensor) -> Spans:
+def _sampled_spans(sides: Sequence[int], fold: int, positions: Tensor) -> Spans:
     """Clipped 3×3 windows, at (K, 2) fractions of a region."""
 
     def spans(side: int, fractions: Tensor) -> Tensor:
@@ -75,20 +82,33 @@ def sampled_spans(sides: Sequence[int], fold: int, positions: Tensor) -> Spans:
 
 
 @_cached_on_cpu
-def regions(device: torch.device, sides: Sequence[int], fold: int) -> Regions:
-    rows, columns = (((torch.arange(side, device=device) + 1) * fold - 1) // side for side in sides)
-    whole, counts = pooled_spans(device, sides, fold, 1, 1), sizes(device, sides, fold)[:, None]
-    return Regions(whole, counts.clamp(min=1)[:, None], counts.sign(), (rows, columns))
+def divisors(device: torch.device, sides: Sequence[int], fold: int) -> Tensor:
+    """(fold², 1, 1): each region's pixel count, or 1 for an empty one."""
+    return sizes(device, sides, fold).clamp_(min=1)[:, None, None]
 
 
-def first_twins(spans: Spans) -> Tensor:
-    """(fold², K): for each box, the first of its region's that has the same pixels."""
+@_cached_on_cpu
+def _owners(device: torch.device, side: int, fold: int) -> Tensor:
+    """Each position's region along an axis."""
+    return torch.arange(fold - 1, (side + 1) * fold - 1, fold, device=device) // side
+
+
+def by_pixel(values: Tensor, sides: Sequence[int], fold: int) -> Tensor:
+    """(batch or 1, fold² or 1, 1, planes) to what broadcasts to (batch, planes, H, W)."""
+    values = values.permute(0, 3, 1, 2)
+    if values.shape[2] == 1:
+        return values
+    rows, columns = (_owners(values.device, side, fold) for side in sides)
+    return values.view(*values.shape[:2], fold, fold).index_select(3, columns).index_select(2, rows)
+
+
+def _first_twins(spans: Spans) -> Tensor:
     rows, columns = ((axis[:, :, None] == axis[:, None]).all(3) for axis in spans)
     return (rows[:, None] & columns).flatten(0, 1).byte().argmax(2)
 
 
 @_cached_on_cpu
-def pooled_twins(
+def _pooled_twins(
     device: torch.device, sides: Sequence[int], fold: int, rows: int, columns: int
 ) -> Tensor:
-    return first_twins(pooled_spans(device, sides, fold, rows, columns))
+    return _first_twins(_pooled_spans(device, sides, fold, rows, columns))

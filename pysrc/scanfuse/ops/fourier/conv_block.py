@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from scanfuse.backends.composed.regions import regions
+from scanfuse.backends.composed.regions import Boxes
 from scanfuse.backends.gpu.fourier import GpuFourier
 from scanfuse.backends.gpu.library import Library
 from scanfuse.backends.signatures import Kernels, Term
@@ -132,7 +132,7 @@ def _spatial_branch(
     if isinstance(kernels, GpuFourier):
         torch.mean(s, (1, 2), dtype=torch.float32, out=means)
     else:
-        kernels.box_means(means[:, None, None], s, *regions(s.device, s.shape[1:3], 1).whole)
+        kernels.box_means(means[:, None, None], s, *Boxes(1).spans(s))
     return _gate(means, weights.eca)
 
 
@@ -140,7 +140,7 @@ def _means_backward(ds: Tensor, dmeans: Tensor, kernels: Kernels) -> None:
     if isinstance(kernels, GpuFourier):
         ds.add_(dmeans, alpha=1 / ds.shape[1:3].numel())
     else:
-        kernels.box_means_backward(ds, dmeans, *regions(ds.device, ds.shape[1:3], 1).whole)
+        kernels.box_means_backward(ds, dmeans, *Boxes(1).spans(ds))
 
 
 @register(Kernels.fourier_forward, _multiply_adds)
