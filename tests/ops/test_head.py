@@ -112,3 +112,13 @@ def test_the_ops_that_only_a_gpu_has(variant):
             for wrong in (arguments[i].to(torch.int16), arguments[i][None]):
                 with pytest.raises((ValueError, TypeError), match=" must "):
                     overload(*arguments[:i], wrong, *arguments[i + 1 :])
+
+
+@pytest.mark.parametrize(("cells", "outputs"), [(7, 21), (48, 96), (2**21 + 1, 2**23 + 4)])
+def test_pixels_on_the_edge_of_a_cell(variant, cells, outputs):
+    features, sizes = torch.randn(1, 1, 1, cells), torch.tensor([[2, outputs]])
+    x = torch.cat([torch.arange(21), outputs - 1 - torch.arange(21)]).view(1, 1, -1)
+    places = torch.zeros_like(x), x, sizes
+    given = [t.to(variant.device) for t in (features, *places)]
+    found = inputs.head_inputs(stages.choose_route(given[0]), *given)
+    assert_close(found[:, :11], inputs._in_pytorch(features.double(), *places))

@@ -19,11 +19,21 @@ CELLS = ("cell_rows", "cell_columns")
 
 
 @triton.jit
+def _floor_of(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """⌊a / b⌋ up to 2⁴⁰, by a corrected guess. A GPU's own 64-bit division is a long call."""
+    inverse = 1.0 / b.to(tl.float32)
+    guess = (a.to(tl.float32) * inverse).to(tl.int64)
+    guess += tl.floor((a - guess * b).to(tl.float32) * inverse).to(tl.int64)
+    rest = a - guess * b
+    return guess + (rest >= b).to(tl.int64) - (rest < 0).to(tl.int64)
+
+
+@triton.jit
 def _neighbours(i: tl.tensor, n: tl.tensor, m: tl.tensor) -> tl.tuple:
     """The two cells of n around output i of m, and its offsets from them."""
     n, m = tl.cast(n, tl.int64), tl.cast(m, tl.int64)
     twice = (2 * i.to(tl.int64) + 1) * n
-    after = (twice + m + n * m // 1000000) // (2 * m)
+    after = _floor_of(twice + m + n * m // 1000000, 2 * m)
     low = tl.minimum(tl.maximum(after - 1, 0), n - 1)
     high = tl.minimum(tl.maximum(after, 0), n - 1)
     below = (twice - (2 * low + 1) * m).to(tl.float32) / m.to(tl.float32)
