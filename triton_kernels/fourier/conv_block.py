@@ -1,15 +1,15 @@
-"""What follows the FFT conv block's 3×3 convolutions, which are cuDNN's: one pass for the bias, the
-residual or ReLU, and the sums that the gate needs.
+"""The passes of the FFT conv block that have no product: what follows a convolution of cuDNN's, and
+the channels' means with their ECA gate.
 
-A program takes evenly spaced blocks of one item's pixels, and leaves one part of the sums.
+For the means a program takes evenly spaced blocks of one item's pixels, and leaves one part.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.maps import SIDES, aligned, pixel_block, read_pixels, write_pixels
+from ..conv.pointwise import finish
+from ..core.maps import SIDES, aligned, pixel_block, planar_or_aligned, read_pixels
 from ..core.tiles import bare, dot_side, launch, read_vector, sigmoid, write
 
 TILE = 2048  # values
@@ -17,57 +17,62 @@ PARTS = 1056  # in all. It depends on no device, so neither does the order of th
 ROWS, CHANNELS = tl.constexpr(128), tl.constexpr(16)  # of the parts, at a time
 
 
-@triton.jit(do_not_specialize=(*SIDES, "count"))
+def _tile(channels: int) -> tuple[int, int]:
+    """Its pixels and channels."""
+    return TILE // dot_side(channels, 64), dot_side(channels, 64)
+
+
+@triton.jit(do_not_specialize=SIDES)
 def _finish_kernel(
     out: tl.tuple,
     y: tl.tuple,
     residual: tl.tuple,
     bias: tl.tuple,
-    parts: tl.tuple,
     height: tl.tensor,
     width: tl.tensor,
-    count: tl.tensor,
     C: tl.constexpr,
-    BLOCK: tl.constexpr,
     PIXELS: tl.constexpr,
+    BLOCK: tl.constexpr,
     RELU: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (C + BLOCK - 1) // BLOCK
-    part, c = tl.program_id(0) // TILES, tl.program_id(0) % TILES * BLOCK + tl.arange(0, BLOCK)
-    blocks, block = tl.cdiv(height * width, PIXELS), part % count
-    shift, total = read_vector(bias, c, C), tl.zeros((PIXELS, BLOCK), tl.float32)
-    while block < blocks:
-        pixels = pixel_block(part // count * blocks + block, height, width, PIXELS)
-        values = read_pixels(y, pixels, c, C) + shift
-        if residual is not None:
-            values += read_pixels(residual, pixels, c, C)
-        if RELU:
-            values = tl.maximum(values, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        write_pixels(out, pixels, c, C, values)
-        total += tl.where(pixels[3][:, None], values, 0.0)
-        block += count
-    if parts is not None:
-        tl.store(parts[0] + part.to(tl.int64) * C + c, tl.sum(total, 0), c < C)
-
-
-def _finish(
-    out: Tensor, y: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool, summed: bool
-) -> Tensor | None:
-    batch, height, width, channels = out.shape
-    block = dot_side(channels, 64)
-    count = triton.cdiv(height * width, pixels := TILE // block)
-    count = min(count, triton.cdiv(PARTS, batch)) if summed else count
-    parts = out.new_empty(batch, count, channels, dtype=torch.float32) if summed else None
-    tensors = *map(aligned, (out, y, residual)), bias, *bare(parts)
-    sizes = height, width, count, channels, block, pixels
-    launch(_finish_kernel, batch * count * triton.cdiv(channels, block), *tensors, *sizes, relu)
-    return parts
+    pixels = pixel_block(tl.program_id(0) // TILES, height, width, PIXELS)
+    c = tl.program_id(0) % TILES * BLOCK + tl.arange(0, BLOCK)
+    finish(
+        out, read_pixels(y, pixels, c, C) + read_vector(bias, c, C), residual, pixels, c, C, RELU
+    )
 
 
 def finish_convolution(
     out: Tensor, y: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool
 ) -> None:
-    _finish(out, y, bias, residual, relu, False)
+    batch, height, width, channels = out.shape
+    pixels, block = _tile(channels)
+    programs = batch * triton.cdiv(height * width, pixels) * triton.cdiv(channels, block)
+    tensors = *map(planar_or_aligned, (out, y, residual)), bias
+    launch(_finish_kernel, programs, *tensors, height, width, channels, pixels, block, relu)
+
+
+@triton.jit(do_not_specialize=(*SIDES, "count"))
+def _sums_kernel(
+    parts: tl.tuple,
+    s: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    count: tl.tensor,
+    C: tl.constexpr,
+    PIXELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    part, c = tl.program_id(0) // TILES, tl.program_id(0) % TILES * BLOCK + tl.arange(0, BLOCK)
+    blocks, block = tl.cdiv(height * width, PIXELS), part % count
+    total = tl.zeros((PIXELS, BLOCK), tl.float32)
+    while block < blocks:
+        pixels = pixel_block(part // count * blocks + block, height, width, PIXELS)
+        total += read_pixels(s, pixels, c, C)
+        block += count
+    tl.store(parts[0] + part.to(tl.int64) * C + c, tl.sum(total, 0), c < C)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -101,14 +106,12 @@ def _gate_kernel(
     write(gate, (), row, c, mask, sigmoid(logits))
 
 
-def finish_with_gate(
-    s: Tensor, gate: Tensor, means: Tensor, y: Tensor, bias: Tensor, x: Tensor, eca: Tensor
-) -> None:
-    parts = _finish(s, y, bias, x, False, True)
-    assert parts is not None
-    batch, count, channels = parts.shape
-    programs, per_pixel = (
-        batch * triton.cdiv(channels, CHANNELS.value - 2),
-        1 / s.shape[1:3].numel(),
-    )
-    launch(_gate_kernel, programs, gate, means, *bare(parts), eca[0, 0], per_pixel, count, channels)
+def channel_gate(gate: Tensor, means: Tensor, s: Tensor, eca: Tensor) -> None:
+    batch, height, width, channels = s.shape
+    pixels, block = _tile(channels)
+    count = min(triton.cdiv(height * width, pixels), triton.cdiv(PARTS, batch))
+    parts = bare(means.new_empty(batch, count, channels))
+    programs, sizes = batch * count * triton.cdiv(channels, block), (count, channels)
+    launch(_sums_kernel, programs, *parts, aligned(s), height, width, *sizes, pixels, block)
+    programs = batch * triton.cdiv(channels, CHANNELS.value - 2)
+    launch(_gate_kernel, programs, gate, means, *parts, eca[0, 0], 1 / (height * width), *sizes)

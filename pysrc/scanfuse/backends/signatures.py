@@ -300,18 +300,8 @@ class Kernels:
     ) -> None:
         """`relu(y + bias + residual)`, for cuDNN's result y. `out` may be the residual."""
 
-    def finish_with_gate(
-        self,
-        s: Tensor,
-        gate: Tensor,
-        means: Tensor,
-        y: Tensor,
-        bias: Tensor,
-        x: Tensor,
-        eca: Tensor,
-        /,
-    ) -> None:
-        """Fills `s = y + bias + x`, its channels' means and its ECA gate, both (batch, C)."""
+    def channel_gate(self, gate: Tensor, means: Tensor, s: Tensor, eca: Tensor, /) -> None:
+        """Fills the means of a map's channels and their ECA gate, both float32 (batch, C)."""
 
     def depthwise_forward(
         self, out: Tensor, x: Tensor, norm: Norm, weights: DepthwiseWeights, residual: bool, /

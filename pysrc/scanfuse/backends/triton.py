@@ -50,7 +50,7 @@ class TritonKernels(GpuKernels):
     spectral_weight_parts = _with_rule(launchers.spectral_weight_parts)
     hermitian_step = staticmethod(launchers.hermitian_step)
     finish_convolution = staticmethod(launchers.finish_convolution)
-    finish_with_gate = staticmethod(launchers.finish_with_gate)
+    channel_gate = staticmethod(launchers.channel_gate)
 
     def pointwise(
         self, out: Tensor, terms: list[Term], residual: Tensor | None, relu: bool

@@ -38,7 +38,7 @@ class Library(Kernels):
         dtype = torch.float32 if operands == "tf32" else getattr(torch, operands)
         return [t if t is None else t.to(dtype) for t in tensors]
 
-    def convolve(
+    def _convolve(
         self, like: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         """In the precision of the map `like`."""
@@ -63,9 +63,9 @@ class Library(Kernels):
     ) -> None:
         weight = weight.flip(2) if flipped else weight
         if self.kernels.has("finish_convolution"):
-            self.kernels.finish_convolution(out, self.convolve(x, x, weight), bias, residual, relu)
+            self.kernels.finish_convolution(out, self._convolve(x, x, weight), bias, residual, relu)
         else:
-            _finish(out, self.convolve(x, x, weight, bias), residual, relu)
+            _finish(out, self._convolve(x, x, weight, bias), residual, relu)
 
     def conv3x3_backward(
         self, dweight: Tensor, dbias: Tensor | None, x: Tensor, dy: Tensor
@@ -77,13 +77,13 @@ class Library(Kernels):
     def pointwise(
         self, out: Tensor, terms: list[Term], residual: Tensor | None, relu: bool
     ) -> None:
-        y, *more = (self.convolve(terms[0].x, _gated(t.x, t), t.weight) for t in terms)
+        y, *more = (self._convolve(terms[0].x, _gated(t.x, t), t.weight) for t in terms)
         _finish(out, y, more[0] if more else residual, relu)
 
     def pointwise_backward(self, grads: list[Term], terms: list[Term], dy: Tensor) -> None:
         for grad, term in zip(grads, terms, strict=True):
             self._weight_gradient(terms[0].x, grad.weight, _gated(term.x, term), dy)
-            dgated = self.convolve(terms[0].x, dy, term.weight.transpose(0, 1))
+            dgated = self._convolve(terms[0].x, dy, term.weight.transpose(0, 1))
             if grad.by_channel is not None:
                 torch.sum(dgated * term.x, (1, 2), dtype=torch.float32, out=grad.by_channel)
             grad.x.copy_(_gated(dgated, term))

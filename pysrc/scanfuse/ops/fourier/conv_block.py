@@ -108,8 +108,8 @@ def _multiply_adds(x: Tensor, weights: Weights) -> int:
     return pixel_count(x) * per_pixel + spectral
 
 
-def _convolutions(kernels: Kernels, name: str) -> Kernels:
-    return kernels if kernels.has(name) else Library(kernels)
+def _convolutions(kernels: Kernels) -> Kernels:
+    return kernels if kernels.has("conv3x3") else Library(kernels)
 
 
 def _new_branch(kernels: Kernels, x: Tensor) -> Tensor:
@@ -118,22 +118,15 @@ def _new_branch(kernels: Kernels, x: Tensor) -> Tensor:
     return fourier.new_transformed(kernels, x, x.shape[1] // 2, dtype)
 
 
-def _spatial_branch(
-    s: Tensor, means: Tensor, hidden: Tensor, x: Tensor, weights: Weights, kernels: Kernels
-) -> Tensor:
-    """Fills the first three. Returns the gate."""
-    wide, second = _convolutions(kernels, "conv3x3"), weights.second.flatten(2)
-    wide.conv3x3(hidden, x, weights.first.flatten(2), weights.first_bias, None, True, False)
-    if kernels.has("finish_with_gate"):
-        y, gate = Library(kernels).convolve(x, hidden, second), torch.empty_like(means)
-        kernels.finish_with_gate(s, gate, means, y, weights.second_bias, x, weights.eca)
+def _means_and_gate(means: Tensor, s: Tensor, eca: Tensor, kernels: Kernels) -> Tensor:
+    if kernels.has("channel_gate"):
+        kernels.channel_gate(gate := torch.empty_like(means), means, s, eca)
         return gate
-    wide.conv3x3(s, hidden, second, weights.second_bias, x, False, False)
     if isinstance(kernels, GpuFourier):
         torch.mean(s, (1, 2), dtype=torch.float32, out=means)
     else:
         kernels.box_means(means[:, None, None], s, *Boxes(1).spans(s))
-    return _gate(means, weights.eca)
+    return _gate(means, eca)
 
 
 def _means_backward(ds: Tensor, dmeans: Tensor, kernels: Kernels) -> None:
@@ -146,16 +139,18 @@ def _means_backward(ds: Tensor, dmeans: Tensor, kernels: Kernels) -> None:
 @register(Kernels.fourier_forward, _multiply_adds)
 def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -> Iterator[Result]:
     _check(x, weights)
-    *_, conv1, unit, conv2, conv3, _ = weights
+    first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     batch, channels, *sides = x.shape
     y, means = new_map(x, channels), x.new_empty(batch, channels, dtype=torch.float32)
     if keep:
         maps = [new_map(x, channels) for _ in "hs"] + [_new_branch(kernels, x) for _ in "uv"]
     yield Result(y, Kept._make([*(maps if keep else [x.new_empty(0) for _ in "hsuv"]), means]))
-    narrow = _convolutions(kernels, "pointwise")
+    convolutions = _convolutions(kernels)
     hidden, s = maps[:2] if keep else (new_map(x, channels), y)  # s then becomes the result
     source, hidden, s = pixels(x), pixels(hidden), pixels(s)
-    gate = _spatial_branch(s, means, hidden, source, weights, kernels)
+    convolutions.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
+    convolutions.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
+    gate = _means_and_gate(means, s, eca, kernels)
     if keep:
         u, v = maps[2:]
     elif isinstance(kernels, GpuFourier):
@@ -164,10 +159,10 @@ def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -
     else:  # they take the place of the first map
         halves = hidden.view(-1)[: 2 * pixel_count(x) * (channels // 2)]
         u, v = halves.view(2, batch, *sides, -1).movedim(4, 2).unbind()
-    narrow.pointwise(pixels(u), [Term(source, conv1)], None, True)
+    convolutions.pointwise(pixels(u), [Term(source, conv1)], None, True)
     fourier.fill(v, kernels.fourier_forward, pixels(u), matrix(unit), None, True)
-    terms = _last_terms(s, pixels(v), gate, conv3, _fold(conv2, conv3, narrow))
-    narrow.pointwise(pixels(y), terms, None, False)
+    terms = _last_terms(s, pixels(v), gate, conv3, _fold(conv2, conv3, convolutions))
+    convolutions.pointwise(pixels(y), terms, None, False)
 
 
 def _through_relu(dy: Tensor, y: Tensor) -> None:
@@ -179,13 +174,13 @@ def _last_backward(
 ) -> tuple[Tensor, Tensor]:
     """Fills the gradients of conv2, conv3 and eca. Returns those of s and v."""
     (*_, dconv2, dconv3, deca), (*_, conv2, conv3, eca), (_, s, _, v, means) = grads, weights, kept
-    narrow = _convolutions(kernels, "pointwise")
-    gate, folded = _gate(means, eca), _fold(conv2, conv3, narrow)
+    convolutions = _convolutions(kernels)
+    gate, folded = _gate(means, eca), _fold(conv2, conv3, convolutions)
     ds, dv = pixels(new_map(s, s.shape[1])), pixels(_new_branch(kernels, s))
     dgate, dfolded = torch.empty_like(gate), torch.empty_like(folded)
     terms = _last_terms(pixels(s), pixels(v), gate, conv3, folded)
-    narrow.pointwise_backward(_last_terms(ds, dv, dgate, dconv3, dfolded), terms, pixels(dy))
-    narrow.pointwise_backward(_folding(dconv2, dconv3), _folding(conv2, conv3), dfolded)
+    convolutions.pointwise_backward(_last_terms(ds, dv, dgate, dconv3, dfolded), terms, pixels(dy))
+    convolutions.pointwise_backward(_folding(dconv2, dconv3), _folding(conv2, conv3), dfolded)
     dlogits = _neighbours(torch.ops.aten.sigmoid_backward.default(dgate, gate)).flip(2)
     deca.copy_((dlogits * means.unsqueeze(2)).sum((0, 1)))
     dmeans = (dlogits * eca).sum(2).view(s.shape[0], 1, 1, -1)
@@ -211,14 +206,14 @@ def _fft_conv_block_backward(
     du = torch.empty_like(dv)
     kernels.fourier_backward(du, matrix(grads.unit), None, u, matrix(weights.unit), None, True, dv)
     _through_relu(du, u)
-    wide, narrow = _convolutions(kernels, "conv3x3"), _convolutions(kernels, "pointwise")
-    narrow.pointwise_backward([Term(dx, grads.conv1)], [Term(x, weights.conv1)], du)
+    convolutions = _convolutions(kernels)
+    convolutions.pointwise_backward([Term(dx, grads.conv1)], [Term(x, weights.conv1)], du)
     dx += ds
-    wide.conv3x3_backward(grads.second.flatten(2), grads.second_bias, hidden, ds)
-    input_gradient(dhidden := torch.empty_like(ds), ds, weights.second, None, wide)
+    convolutions.conv3x3_backward(grads.second.flatten(2), grads.second_bias, hidden, ds)
+    input_gradient(dhidden := torch.empty_like(ds), ds, weights.second, None, convolutions)
     _through_relu(dhidden, hidden)
-    wide.conv3x3_backward(grads.first.flatten(2), grads.first_bias, x, dhidden)
-    input_gradient(dx, dhidden, weights.first, dx, wide)
+    convolutions.conv3x3_backward(grads.first.flatten(2), grads.first_bias, x, dhidden)
+    input_gradient(dx, dhidden, weights.first, dx, convolutions)
 
 
 @_fft_conv_block.gradient()
