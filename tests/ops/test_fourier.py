@@ -75,6 +75,11 @@ def test_a_block_over_several_tiles(variant):
     assert_matches(variant, samples.fft_conv_block((2, 30, 9, 31)))
 
 
+@pytest.mark.kernels_only
+def test_a_block_too_wide_for_the_3x3_kernel(variant):
+    assert_matches(variant, samples.fft_conv_block((1, 70, 3, 4)))
+
+
 def test_a_spectrum_beyond_the_range_of_float16(variant):
     x = torch.full((1, 1, 40, 40), 3000.0, dtype=torch.float16, device=variant.device)
     assert_close(sf.fourier_unit(x, torch.eye(2).to(x)), x, 1e-3)

@@ -30,4 +30,6 @@ def estimate(model: Model, size: Size, output: Size, training: bool = False, bat
             values += pixels * sum(area * (8 + 12 * depth) for area, depth in stages)
     device = next(model.parameters()).device
     needed = 4 * batch * values * (1 if backends.has_kernels(device.type) else 5)
+    if isinstance(model, MambaSR) and device.type != "cpu" and not training:  # the head's band
+        needed += min(model.memory_budget, 16 * batch * outputs * config["head_width"])
     return int(needed + min(needed / 2, 300 << 20))  # what the allocator keeps of small tensors

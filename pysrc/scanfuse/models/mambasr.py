@@ -160,8 +160,8 @@ class MambaSR(nn.Module):
         hidden_width: of the last hidden layer.
 
     Attributes:
-        memory_budget: the bytes that a band of the head may take, where it runs in PyTorch. The
-            result does not depend on it beyond rounding.
+        memory_budget: the bytes that a band of the head may take, on a GPU or for gradients.
+            The result does not depend on it beyond rounding.
     """
 
     def __init__(
