@@ -1,3 +1,4 @@
+import itertools
 import time
 
 import pytest
@@ -100,3 +101,11 @@ def test_baselines_past_the_limits_are_skipped(monkeypatch):
 def test_a_sweep_depends_only_on_its_seed():
     first, again, other = ([str(case) for case in sweep.sweep_cases(seed)] for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_check_fails_a_kernel_whose_bits_vary():
+    drift = itertools.count()
+    call = samples.Call("channel_norm", lambda x: x + 1e-6 * next(drift), {"x": torch.randn(99)})
+    verdict = check._verdict("drift", check.Variant("cpu"), call)
+    assert verdict.output_error < check.OUTPUT_TOLERANCE
+    assert (verdict.same_bits, verdict.passed) == (False, False)

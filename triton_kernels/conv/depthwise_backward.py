@@ -138,9 +138,7 @@ def _backward_kernel(
     while row < first + span + 2:
         chunk = fresh(chunk, row + 2, 1)
         below = _row_product(expand, x, row, sides, weights, chunk, C, HIDDEN, False, OPERANDS)
-        if weights.in_bias is not None:
-            real = strips.pixels_at(row, column, sides, 2)[3]
-            below += tl.where(real[None, :], strips.read_bias(weights.in_bias, e, WIDE), 0.0)
+        below = strips.biased(below, weights.in_bias, e, WIDE, row, sides, 2)
         near = strips.neighbours(above) + strips.neighbours(middle) + strips.neighbours(below)
         wide = strips.channels_at(tl.arange(0, 64), chunk, HIDDEN, GATED)
         taps = strips.read_taps(weights.depthwise, wide, WIDE)

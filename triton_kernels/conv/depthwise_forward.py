@@ -1,6 +1,6 @@
 """Norm, 1×1, depthwise 3×3, and then SiLU, or the gate, 1×1 and residual. See strips.py.
 
-A step is four rows. In a narrow FFN a program takes all the wide channels in turn, with its input
+A step is two or four rows. In a narrow FFN a program takes all the wide channels in turn, with its input
 in shared memory and its output in registers; the two begun rows wait in its own scratch, in cache.
 Otherwise a program has one tile of channels, keeps those rows in registers and stores the
 activation: the output, or an FFN's hidden map, which the pointwise kernel then projects.
@@ -21,18 +21,19 @@ from . import strips
 from .pointwise import Term, pointwise
 from .strips import COLUMNS, PLACES
 
-ROWS = tl.constexpr(4)
 TILE = tl.constexpr(64 * COLUMNS.value)
 
 
 @triton.jit
-def _inputs(top: tl.tensor, sides: tl.tuple) -> tl.tuple:
+def _inputs(top: tl.tensor, sides: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
     n = tl.arange(0, ROWS * COLUMNS)
     return strips.pixels_at(top + n // COLUMNS, strips.product_columns(n), sides, 1)
 
 
 @triton.jit
-def _outputs(top: tl.tensor, first: tl.tensor, span: tl.tensor, sides: tl.tuple) -> tl.tuple:
+def _outputs(
+    top: tl.tensor, first: tl.tensor, span: tl.tensor, sides: tl.tuple, ROWS: tl.constexpr
+) -> tl.tuple:
     n = tl.arange(0, ROWS * COLUMNS)
     row, column = top - 1 + n // COLUMNS, n % COLUMNS
     return strips.owned(strips.pixels_at(row, column, sides, 1), row - first, column, span, 1)
@@ -47,34 +48,49 @@ def _normed(
 
 
 @triton.jit
+def _unstacked(tiles: tl.tensor) -> tl.tuple:
+    if tiles.shape[2] == 2:
+        rows = tl.split(tiles)
+    else:
+        even, odd = tl.split(tl.reshape(tiles, (64, COLUMNS, 2, 2)))
+        (first, third), (second, fourth) = tl.split(even), tl.split(odd)
+        rows = first, second, third, fourth
+    return rows
+
+
+@triton.jit
 def _activated(
     product: tl.tensor,
     begun: tl.tuple,
-    real: tl.tensor,
+    top: tl.tensor,
+    sides: tl.tuple,
     weights: tl.tuple,
     chunk: tl.tensor,
     HIDDEN: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tl.tuple:
-    """From a step's 1×1 to its activation (pixels, channels), and the rows that it has begun."""
+    """From a step's 1×1 to its activation's rows, and the two that it has begun."""
     WIDE: tl.constexpr = HIDDEN * (1 + GATED)
-    if weights.in_bias is not None:
-        e = strips.channels_at(strips.product_rows(), chunk, HIDDEN, GATED)
-        product += tl.where(real[None, :], strips.read_bias(weights.in_bias, e, WIDE), 0.0)
     e = strips.channels_at(tl.arange(0, 64), chunk, HIDDEN, GATED)
     taps = strips.read_taps(weights.depthwise, e, WIDE)
     bias = strips.read_bias(weights.depthwise_bias, e, WIDE)
-    even, odd = tl.split(tl.reshape(strips.in_order(product), (64, COLUMNS, 2, 2)))
-    rows, done = tl.split(even) + tl.split(odd), ()
-    for r in tl.static_range(ROWS):
-        row, begun = strips.roll(rows[r % 2 * 2 + r // 2], begun, taps, bias)
+    rows, done = _unstacked(strips.in_order(product)), ()
+    for r in tl.static_range(len(rows)):
+        row = strips.biased(rows[r], weights.in_bias, e, WIDE, top + r, sides, 1)
+        row, begun = strips.roll(row, begun, taps, bias)
         if GATED:
             gate, value = strips.halves(row)
             done += (gelu(gate) * value,)  # type: ignore[assignment]
         else:
             done += (row * sigmoid(row),)  # type: ignore[assignment]
-    result = tl.join(tl.join(done[0], done[2]), tl.join(done[1], done[3]))  # type: ignore[misc]
-    return tl.reshape(tl.permute(result, (2, 3, 1, 0)), (ROWS * COLUMNS, 64 // (1 + GATED))), begun
+    return done, begun
+
+
+@triton.jit
+def _stacked(rows: tl.tuple) -> tl.tensor:
+    """Four rows as (pixels, channels)."""
+    joined = tl.join(tl.join(rows[0], rows[2]), tl.join(rows[1], rows[3]))
+    return tl.reshape(tl.permute(joined, (2, 3, 1, 0)), (4 * COLUMNS, rows[0].shape[0]))
 
 
 @triton.jit
@@ -106,10 +122,11 @@ def _ffn_kernel(
     RESIDUAL: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> None:
+    ROWS: tl.constexpr = 4
     sides, first = (batch, height, width), tl.program_id(0) * span
     top = first - 1
     while top < first + span:
-        c, pixels = fresh(tl.arange(0, BLOCK), span + top, BLOCK), _inputs(top, sides)
+        c, pixels = fresh(tl.arange(0, BLOCK), span + top, BLOCK), _inputs(top, sides, ROWS)
         source = read_pixels(x, pixels, c, C)
         if norm.weight is not None:
             factor = tl.rsqrt(tl.sum(source * source, 1, keep_dims=True) / C + norm.eps)
@@ -127,14 +144,14 @@ def _ffn_kernel(
             )
             matrix = strips.expansion(weights.in_weight, chunk, c, C, HIDDEN, True, OPERANDS)
             product = multiply(matrix, source, OPERANDS)
-            hidden, begun = _activated(product, begun, pixels[3], weights, chunk, HIDDEN, True)
+            hidden, begun = _activated(product, begun, top, sides, weights, chunk, HIDDEN, True)
             tl.debug_barrier()
             tl.store(kept, _packed(begun[0]), eviction_policy="evict_last")
             tl.store(kept + TILE, _packed(begun[1]), eviction_policy="evict_last")
             e = chunk * 32 + tl.arange(0, 32)
             matrix = read_matrix(weights.out_weight, (), c, OUTPUTS, e, HIDDEN)
-            total = dot(hidden, tl.trans(matrix), OPERANDS, total)
-        pixels = _outputs(top, first, span, sides)
+            total = dot(_stacked(hidden), tl.trans(matrix), OPERANDS, total)
+        pixels = _outputs(top, first, span, sides, ROWS)
         if RESIDUAL:
             total += read_pixels(x, pixels, c, C)
         write_pixels(out, pixels, c, OUTPUTS, total)
@@ -155,17 +172,18 @@ def _activation_kernel(
     HIDDEN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    ROWS: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> None:
     """The programs of one walk are neighbours, so they find its input in the cache."""
     LANES: tl.constexpr = 64 // (1 + GATED)
     CHUNKS: tl.constexpr = (HIDDEN + LANES - 1) // LANES
-    DEPTH: tl.constexpr = 16 if C <= 16 or OPERANDS == "float32" else 32
+    DEPTH: tl.constexpr = 16 if C <= 16 else 32
     sides, first = (batch, height, width), tl.program_id(0) // CHUNKS * span
     top, zero = first - 1, tl.zeros((64, COLUMNS), tl.float32)
     begun = zero, zero
     while top < first + span:
-        chunk, pixels = fresh(tl.program_id(0) % CHUNKS, span + top, 1), _inputs(top, sides)
+        chunk, pixels = fresh(tl.program_id(0) % CHUNKS, span + top, 1), _inputs(top, sides, ROWS)
         if norm.weight is not None:
             squares = tl.zeros((ROWS * COLUMNS, DEPTH), tl.float32)
             for start in range(0, C, DEPTH):
@@ -180,9 +198,14 @@ def _activation_kernel(
                 source = _normed(source, factor, norm, pixels[3], c, C)
             matrix = strips.expansion(weights.in_weight, chunk, c, C, HIDDEN, GATED, OPERANDS)
             product = multiply(matrix, tl.trans(operand(source, OPERANDS)), OPERANDS, product)
-        hidden, begun = _activated(product, begun, pixels[3], weights, chunk, HIDDEN, GATED)
+        hidden, begun = _activated(product, begun, top, sides, weights, chunk, HIDDEN, GATED)
         e = chunk * LANES + tl.arange(0, LANES)
-        write_pixels(out, _outputs(top, first, span, sides), e, OUTPUTS, hidden)
+        if GATED and ROWS == 4:
+            write_pixels(out, _outputs(top, first, span, sides, ROWS), e, OUTPUTS, _stacked(hidden))
+        else:  # 64 channels of all the rows at once would spill
+            for r in tl.static_range(ROWS):
+                pixels = _outputs(top + r, first, span, sides, 1)
+                write_pixels(out, pixels, e, OUTPUTS, tl.trans(hidden[r]))
         top += ROWS
 
 
@@ -198,15 +221,16 @@ def depthwise_forward(
     norm = norm._replace(weight=fixed(norm.weight), bias=fixed(norm.bias), centred=None)
     # A float32 product takes each operand in two parts, and so twice the shared memory.
     if gated and widest <= (32 if operands == "float32" else 64) and source is x:
-        walks, span = strips.share_rows(x, 1, ROWS.value, 1)
+        walks, span = strips.share_rows(x, 1, 4, 1)
         scratch = x.new_empty(walks, chunks * 2 * TILE.value, dtype=torch.float32)
         tensors = aligned(out), aligned(x), scratch, strips.passed(weights), norm
         sizes = *sides, span, channels, hidden, out.shape[3], dot_side(widest, 64)
         return launch(_ffn_kernel, walks, *tensors, *sizes, residual, operands)
-    walks, span = strips.share_rows(x, 1, ROWS.value, chunks)
+    rows = 2 if operands == "float32" else 4  # whose three products need a second accumulator
+    walks, span = strips.share_rows(x, 1, rows, chunks)
     result = x.new_empty(*sides, strips.padded(hidden)) if gated else out
     maps = aligned(result), aligned(source), strips.passed(weights._replace(out_weight=None))
-    constants = channels, hidden, result.shape[3], gated, operands
+    constants = channels, hidden, result.shape[3], gated, rows, operands
     launch(_activation_kernel, walks * chunks, *maps, norm, *sides, span, *constants)
     if gated:
         pointwise(out, [Term(result, weights.out_weight)], x if residual else None, False, operands)

@@ -141,6 +141,23 @@ def read_bias(bias: tl.tuple, e: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def biased(
+    tile: tl.tensor,
+    bias: tl.tuple,
+    e: tl.tensor,
+    end: tl.tensor,
+    row: tl.tensor,
+    sides: tl.tuple,
+    RIM: tl.constexpr,
+) -> tl.tensor:
+    """The 1×1's bias is on the maps, and not on the zeros between them."""
+    if bias is not None:
+        real = pixels_at(row, tl.arange(0, COLUMNS), sides, RIM)[3]
+        tile += tl.where(real[None, :], read_bias(bias, e, end), 0.0)
+    return tile
+
+
+@triton.jit
 def read_taps(taps: tl.tuple, e: tl.tensor, end: tl.tensor) -> tl.tuple:
     found = ()
     for tap in tl.static_range(9):

@@ -18,7 +18,6 @@ from ..core.products import dot
 from ..core.sums import PROGRAMS, add_up, outer_sums
 from ..core.tiles import dot_side, fixed, fresh, launch, read_matrix, read_vector, sigmoid
 
-PIXELS = tl.constexpr(64)
 LANES = tl.constexpr(32)
 
 
@@ -35,6 +34,7 @@ def _statistics(
     y: tl.tuple, pixels: tl.tuple, shift: tl.tuple, eps: tl.tensor, D: tl.constexpr
 ) -> tl.tuple:
     """Each pixel's mean, and the factor on its deviations."""
+    PIXELS: tl.constexpr = pixels[1].shape[0]
     sums, squares = tl.zeros((PIXELS, LANES), tl.float32), tl.zeros((PIXELS, LANES), tl.float32)
     for first in range(0, D, LANES):
         sums += _deviation(y, pixels, shift, 0.0, first + tl.arange(0, LANES), D)
@@ -59,6 +59,7 @@ def _gate_kernel(
     D: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    PIXELS: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (OUTPUTS + BLOCK - 1) // BLOCK
@@ -80,6 +81,11 @@ def _gate_kernel(
     write_pixels(out, pixels, o, OUTPUTS, total)
 
 
+def _pixels(*maps: Tensor) -> int:
+    """Of a block. Where loads cannot be vectors, their addresses need more registers."""
+    return 64 if all(t.shape[3] % 4 == 0 and t.stride(3) == 1 for t in maps) else 32
+
+
 def _passed(weights: Any, norm: Any) -> tuple[Any, Any]:
     norm = norm._replace(weight=fixed(norm.weight), bias=fixed(norm.bias), centred=None)
     return type(weights)(*map(fixed, weights)), norm
@@ -95,11 +101,11 @@ def norm_gate(
     residual: Tensor | None,
 ) -> None:
     batch, height, width, outputs = out.shape
-    block = dot_side(outputs, 128)
-    programs = batch * triton.cdiv(height * width, PIXELS.value) * triton.cdiv(outputs, block)
+    block, pixels = dot_side(outputs, 128), _pixels(out, y, x)
+    programs = batch * triton.cdiv(height * width, pixels) * triton.cdiv(outputs, block)
     tensors = *map(aligned, (out, y, x, residual)), *_passed(weights, norm)
     sizes = height, width, x.shape[3], y.shape[3], outputs, block
-    launch(_gate_kernel, programs, *tensors, *sizes, operands)
+    launch(_gate_kernel, programs, *tensors, *sizes, pixels, operands)
 
 
 @triton.jit
@@ -136,6 +142,7 @@ def _backward_kernel(
     C: tl.constexpr,
     D: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    PIXELS: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> None:
     """The gradient after the norm waits in dy until its two sums over channels are known."""
@@ -183,13 +190,14 @@ def norm_gate_backward(
     weights: Any,
     dout: Tensor,
 ) -> None:
-    batch, height, width, wide = y.shape
-    blocks = batch * triton.cdiv(height * width, PIXELS.value)
+    (batch, height, width, wide), pixels = y.shape, _pixels(dout, y, x)
+    blocks = batch * triton.cdiv(height * width, pixels)
     dz, gated = x.new_empty(y.shape), x.new_empty(y.shape)
     parts = x.new_empty(min(blocks, 2 * PROGRAMS), 3, wide, dtype=torch.float32)
     tensors = *map(aligned, (dy, dz, gated, y, x, dout)), parts, fixed(weights.out_weight.T)
     sizes = height, width, blocks, x.shape[3], wide, dout.shape[3]
-    launch(_backward_kernel, len(parts), *tensors, *_passed(weights, norm), *sizes, operands)
+    arguments = *tensors, *_passed(weights, norm), *sizes, pixels, operands
+    launch(_backward_kernel, len(parts), *arguments, warps=256 // pixels)
     pointwise(dx, [Term(dz, weights.gate_weight.T)], None, False, operands)
     add_up(
         *outer_sums(grads.gate_weight, dz, x, operands, y_sum=grads.gate_bias),

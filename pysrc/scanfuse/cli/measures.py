@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import torch
 import typer
 from typer import Argument, Option
 
@@ -40,15 +41,17 @@ def check(as_json: Json = False) -> None:
         names = list(dict.fromkeys(verdict.backend for verdict in verdicts))
         rows: dict[str, dict[str, str]] = {}
         for v in verdicts:
-            cell = f"{v.output_error:.0e} / {v.gradient_error:.0e}" + (
-                "" if v.passed else " FAILED"
-            )
+            cell = f"{v.output_error:.0e} / {v.gradient_error:.0e}" + " FAILED" * (not v.passed)
+            cell += ": two runs differ" * (v.same_bits is False)
             rows.setdefault(v.op, {})[v.backend] = cell
         common.print_table(
             ["op", *names], [[op, *(row.get(n, "") for n in names)] for op, row in rows.items()]
         )
         limits = f"{checks.OUTPUT_TOLERANCE:.0e} / {checks.GRADIENT_TOLERANCE:.0e}"
         say(f"Relative errors of outputs / gradients; the limits are {limits}.")
+        say("Each kernel ran twice, to the same bits unless marked.")
+        if torch.cuda.is_available():
+            say("TF32 convolutions were off, and torch.backends.cudnn.deterministic was on.")
         say(f"{len(verdicts) - failed} passed, {failed} failed.")
     if failed:
         raise typer.Exit(1)

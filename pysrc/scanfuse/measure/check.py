@@ -40,8 +40,9 @@ class Variant:
             stack.enter_context(backends.use_backend(self.backend))
             if self.instruction_set:
                 stack.enter_context(cpu.use_instruction_set(self.instruction_set))
-            if self.device == "cuda":  # by default cuDNN rounds float32 to TF32
-                stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+            if self.device == "cuda":  # by default convolutions are TF32, and cuDNN's bits may vary
+                exact = torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False)
+                stack.enter_context(exact)
             yield
 
 
@@ -92,16 +93,25 @@ class Verdict:
     backend: str
     output_error: float
     gradient_error: float
+    same_bits: bool | None  # in a second run; the reference is not held to that
     passed: bool
 
 
 def _verdict(name: str, variant: Variant, call: Call) -> Verdict:
     with variant.active():
-        found = errors(results(call, lambda t: t.to(variant.device)), exact_results(call))
+        first, same_bits = results(call, lambda t: t.to(variant.device)), None
+        if variant.backend != backends.REFERENCE:
+            second = results(call, lambda t: t.to(variant.device))
+            same_bits = all(
+                t.allclose(second[key], 0, 0, equal_nan=True) for key, t in first.items()
+            )
+        found = errors(first, exact_results(call))
     kinds = [[e for key, e in found.items() if key.startswith(k)] for k in ("output", "gradient")]
     worst = [float(torch.tensor(kind).max()) for kind in kinds]  # torch's maximum keeps a NaN
     passed = all(error <= call.tolerance.of(key) for key, error in found.items())
-    return Verdict(name, str(variant), worst[0], worst[1], passed)
+    return Verdict(
+        name, str(variant), worst[0], worst[1], same_bits, passed and same_bits is not False
+    )
 
 
 def check() -> list[Verdict]:
