@@ -81,11 +81,6 @@ def _gate_kernel(
     write_pixels(out, pixels, o, OUTPUTS, total)
 
 
-def _pixels(*maps: Tensor) -> int:
-    """Of a block. Where loads cannot be vectors, their addresses need more registers."""
-    return 64 if all(t.shape[3] % 4 == 0 and t.stride(3) == 1 for t in maps) else 32
-
-
 def _passed(weights: Any, norm: Any) -> tuple[Any, Any]:
     norm = norm._replace(weight=fixed(norm.weight), bias=fixed(norm.bias), centred=None)
     return type(weights)(*map(fixed, weights)), norm
@@ -101,7 +96,7 @@ def norm_gate(
     residual: Tensor | None,
 ) -> None:
     batch, height, width, outputs = out.shape
-    block, pixels = dot_side(outputs, 128), _pixels(out, y, x)
+    block, pixels = dot_side(outputs, 128), 64
     programs = batch * triton.cdiv(height * width, pixels) * triton.cdiv(outputs, block)
     tensors = *map(aligned, (out, y, x, residual)), *_passed(weights, norm)
     sizes = height, width, x.shape[3], y.shape[3], outputs, block
@@ -153,6 +148,7 @@ def _backward_kernel(
         level, slope = tl.zeros((PIXELS, 1), tl.float32), tl.zeros((PIXELS, 1), tl.float32)
         for first in range(0, D, LANES):
             d = fresh(first + tl.arange(0, LANES), block, LANES)
+            pixels = pixel_block(fresh(block, jobs + first, 1), height, width, PIXELS)
             z = project(x, pixels, weights.gate_weight, (), d, D, C, OPERANDS)
             z += read_vector(weights.gate_bias, d, D)
             dgated = project(dout, pixels, out_transposed, (), d, D, OUTPUTS, OPERANDS)
@@ -169,6 +165,7 @@ def _backward_kernel(
         tl.debug_barrier()
         for first in range(0, D, LANES):
             d = fresh(first + tl.arange(0, LANES), block, LANES)
+            pixels = pixel_block(fresh(block, jobs + first, 1), height, width, PIXELS)
             unit = _deviation(y, pixels, weights.shift, mean, d, D) * factor
             result = (read_pixels(dy, pixels, d, D) - level - unit * slope) * factor
             tl.debug_barrier()
@@ -190,14 +187,15 @@ def norm_gate_backward(
     weights: Any,
     dout: Tensor,
 ) -> None:
-    (batch, height, width, wide), pixels = y.shape, _pixels(dout, y, x)
+    batch, height, width, wide = y.shape
+    pixels = 16 if wide % 4 else 64  # where loads are not vectors, their addresses would spill
     blocks = batch * triton.cdiv(height * width, pixels)
     dz, gated = x.new_empty(y.shape), x.new_empty(y.shape)
     parts = x.new_empty(min(blocks, 2 * PROGRAMS), 3, wide, dtype=torch.float32)
     tensors = *map(aligned, (dy, dz, gated, y, x, dout)), parts, fixed(weights.out_weight.T)
     sizes = height, width, blocks, x.shape[3], wide, dout.shape[3]
     arguments = *tensors, *_passed(weights, norm), *sizes, pixels, operands
-    launch(_backward_kernel, len(parts), *arguments, warps=256 // pixels)
+    launch(_backward_kernel, len(parts), *arguments)
     pointwise(dx, [Term(dz, weights.gate_weight.T)], None, False, operands)
     add_up(
         *outer_sums(grads.gate_weight, dz, x, operands, y_sum=grads.gate_bias),
