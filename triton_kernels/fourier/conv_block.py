@@ -10,7 +10,17 @@ from torch import Tensor
 
 from ..conv.pointwise import finish
 from ..core.maps import SIDES, aligned, pixel_block, planar_or_aligned, read_pixels
-from ..core.tiles import bare, dot_side, launch, read_vector, sigmoid, write
+from ..core.tiles import (
+    bare,
+    dot_side,
+    launch,
+    origin,
+    read,
+    read_matrix,
+    read_vector,
+    sigmoid,
+    write,
+)
 
 TILE = 2048  # values
 PARTS = 1056  # in all. It depends on no device, so neither does the order of the sums.
@@ -20,6 +30,11 @@ ROWS, CHANNELS = tl.constexpr(128), tl.constexpr(16)  # of the parts, at a time
 def _tile(channels: int) -> tuple[int, int]:
     """Its pixels and channels."""
     return TILE // dot_side(channels, 64), dot_side(channels, 64)
+
+
+def _tiles(x: Tensor) -> int:
+    (batch, height, width, channels), (pixels, block) = x.shape, _tile(x.shape[3])
+    return batch * triton.cdiv(height * width, pixels) * triton.cdiv(channels, block)
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -46,11 +61,8 @@ def _finish_kernel(
 def finish_convolution(
     out: Tensor, y: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool
 ) -> None:
-    batch, height, width, channels = out.shape
-    pixels, block = _tile(channels)
-    programs = batch * triton.cdiv(height * width, pixels) * triton.cdiv(channels, block)
     tensors = *map(planar_or_aligned, (out, y, residual)), bias
-    launch(_finish_kernel, programs, *tensors, height, width, channels, pixels, block, relu)
+    launch(_finish_kernel, _tiles(out), *tensors, *out.shape[1:], *_tile(out.shape[3]), relu)
 
 
 @triton.jit(do_not_specialize=(*SIDES, "count"))
@@ -115,3 +127,62 @@ def channel_gate(gate: Tensor, means: Tensor, s: Tensor, eca: Tensor) -> None:
     launch(_sums_kernel, programs, *parts, aligned(s), height, width, *sizes, pixels, block)
     programs = batch * triton.cdiv(channels, CHANNELS.value - 2)
     launch(_gate_kernel, programs, gate, means, *parts, eca[0, 0], 1 / (height * width), *sizes)
+
+
+@triton.jit
+def _dlogits(
+    gate: tl.tuple,
+    dgate: tl.tuple,
+    items: tl.tensor,
+    batch: tl.tensor,
+    c: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    mask = (items < batch)[:, None] & ((c >= 0) & (c < C))[None, :]
+    opened = read(gate, (), items, c, mask)
+    return read(dgate, (), items, c, mask) * opened * (1 - opened)
+
+
+@triton.jit(do_not_specialize=(*SIDES, "batch"))
+def _gate_backward_kernel(
+    ds: tl.tuple,
+    deca: tl.tuple,
+    gate: tl.tuple,
+    dgate: tl.tuple,
+    means: tl.tuple,
+    eca: tl.tuple,
+    batch: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    C: tl.constexpr,
+    PIXELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The first three programs each sum one tap's gradient. The rest each have a tile of ds."""
+    TILES: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    program = tl.program_id(0)
+    if program < 3:
+        total, first = tl.zeros((PIXELS, BLOCK), tl.float32), program * 0
+        while first < batch:
+            items = first + tl.arange(0, PIXELS)
+            for tile in range(TILES):
+                own = tile * BLOCK + tl.arange(0, BLOCK)
+                dlogits = _dlogits(gate, dgate, items, batch, own + 1 - program, C)
+                total += dlogits * read_matrix(means, (), items, batch, own, C)
+            first += PIXELS
+        tl.store(deca[0] + program.to(tl.int64) * deca[1], tl.sum(total))
+    else:
+        pixels = pixel_block((program - 3) // TILES, height, width, PIXELS)
+        c, item = (program - 3) % TILES * BLOCK + tl.arange(0, BLOCK), pixels[0] + tl.arange(0, 1)
+        dmeans = tl.zeros((1, BLOCK), tl.float32)
+        for tap in tl.static_range(3):
+            weight = tl.load(origin(eca, (tap,))).to(tl.float32)
+            dmeans += weight * _dlogits(gate, dgate, item, batch, c + 1 - tap, C)
+        finish(ds, dmeans / (height * width), ds, pixels, c, C, False)
+
+
+def channel_gate_backward(
+    ds: Tensor, deca: Tensor, gate: Tensor, means: Tensor, eca: Tensor, dgate: Tensor
+) -> None:
+    tensors = aligned(ds), deca[0, 0], gate, dgate, means, eca[0, 0]
+    launch(_gate_backward_kernel, 3 + _tiles(ds), *tensors, *ds.shape, *_tile(ds.shape[3]))

@@ -303,6 +303,11 @@ class Kernels:
     def channel_gate(self, gate: Tensor, means: Tensor, s: Tensor, eca: Tensor, /) -> None:
         """Fills the means of a map's channels and their ECA gate, both float32 (batch, C)."""
 
+    def channel_gate_backward(
+        self, ds: Tensor, deca: Tensor, gate: Tensor, means: Tensor, eca: Tensor, dgate: Tensor, /
+    ) -> None:
+        """Adds to ds."""
+
     def depthwise_forward(
         self, out: Tensor, x: Tensor, norm: Norm, weights: DepthwiseWeights, residual: bool, /
     ) -> None: ...

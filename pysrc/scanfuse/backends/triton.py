@@ -51,6 +51,7 @@ class TritonKernels(GpuKernels):
     hermitian_step = staticmethod(launchers.hermitian_step)
     finish_convolution = staticmethod(launchers.finish_convolution)
     channel_gate = staticmethod(launchers.channel_gate)
+    channel_gate_backward = staticmethod(launchers.channel_gate_backward)
 
     def pointwise(
         self, out: Tensor, terms: list[Term], residual: Tensor | None, relu: bool

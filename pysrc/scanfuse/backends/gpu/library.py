@@ -71,7 +71,9 @@ class Library(Kernels):
         self, dweight: Tensor, dbias: Tensor | None, x: Tensor, dy: Tensor
     ) -> None:
         self._weight_gradient(x, dweight, x, dy)
-        if dbias is not None:
+        if dbias is not None and dbias.dtype == torch.float32:
+            torch.sum(dy, (0, 1, 2), dtype=torch.float32, out=dbias)
+        elif dbias is not None:
             dbias.copy_(dy.sum((0, 1, 2), dtype=torch.float32))
 
     def pointwise(

@@ -60,6 +60,8 @@ class Kept(NamedTuple):
     u: Tensor
     v: Tensor  # u + fourier_unit(u)
     means: Tensor  # of s
+    gate: Tensor
+    folded: Tensor  # the product of conv3's second half with conv2
 
 
 class Result(NamedTuple):
@@ -75,29 +77,23 @@ def _check(x: Tensor, weights: Weights) -> None:
         check(name, weight, shape, like=x)
 
 
+def _small_shapes(x: Tensor) -> list[tuple[int, int]]:
+    """Of what is kept beside the maps."""
+    batch, channels = x.shape[:2]
+    return [(batch, channels), (batch, channels), (channels, channels // 2)]
+
+
 def _neighbours(by_channel: Tensor) -> Tensor:
     """(batch, C, 3)"""
     return torch.constant_pad_nd(by_channel, (1, 1)).unfold(1, 3, 1)
 
 
-def _gate(means: Tensor, eca: Tensor) -> Tensor:
-    return (_neighbours(means) * eca).sum(2).sigmoid()
-
-
 def _last_terms(s: Tensor, v: Tensor, gate: Tensor, conv3: Tensor, folded: Tensor) -> list[Term]:
-    return [Term(s, conv3.narrow(1, 0, s.shape[3]), by_channel=gate), Term(v, folded[0, 0])]
+    return [Term(s, conv3.narrow(1, 0, s.shape[3]), by_channel=gate), Term(v, folded)]
 
 
-def _folding(conv2: Tensor, conv3: Tensor) -> list[Term]:
-    """The product of conv3's second half, taken as a map of one row, with conv2."""
-    channels = conv2.shape[0]
-    return [Term(conv3.narrow(1, channels, channels).permute(2, 3, 0, 1), conv2.transpose(0, 1))]
-
-
-def _fold(conv2: Tensor, conv3: Tensor, kernels: Kernels) -> Tensor:
-    folded = conv2.new_empty(1, 1, *conv2.shape[:2], dtype=torch.float32)
-    kernels.pointwise(folded, _folding(conv2, conv3), None, False)
-    return folded
+def _second_half(conv3: Tensor) -> Tensor:
+    return matrix(conv3).narrow(1, conv3.shape[0], conv3.shape[0])
 
 
 def _multiply_adds(x: Tensor, weights: Weights) -> int:
@@ -118,18 +114,24 @@ def _new_branch(kernels: Kernels, x: Tensor) -> Tensor:
     return fourier.new_transformed(kernels, x, x.shape[1] // 2, dtype)
 
 
-def _means_and_gate(means: Tensor, s: Tensor, eca: Tensor, kernels: Kernels) -> Tensor:
+def _fill_gate(gate: Tensor, means: Tensor, s: Tensor, eca: Tensor, kernels: Kernels) -> None:
     if kernels.has("channel_gate"):
-        kernels.channel_gate(gate := torch.empty_like(means), means, s, eca)
-        return gate
+        return kernels.channel_gate(gate, means, s, eca)
     if isinstance(kernels, GpuFourier):
         torch.mean(s, (1, 2), dtype=torch.float32, out=means)
     else:
         kernels.box_means(means[:, None, None], s, *Boxes(1).spans(s))
-    return _gate(means, eca)
+    torch.sigmoid((_neighbours(means) * eca).sum(2), out=gate)
 
 
-def _means_backward(ds: Tensor, dmeans: Tensor, kernels: Kernels) -> None:
+def _gate_backward(
+    ds: Tensor, deca: Tensor, kept: Kept, eca: Tensor, dgate: Tensor, kernels: Kernels
+) -> None:
+    if kernels.has("channel_gate_backward"):
+        return kernels.channel_gate_backward(ds, deca, kept.gate, kept.means, eca, dgate)
+    dlogits = _neighbours(torch.ops.aten.sigmoid_backward.default(dgate, kept.gate)).flip(2)
+    deca.copy_((dlogits * kept.means.unsqueeze(2)).sum((0, 1)))
+    dmeans = (dlogits * eca).sum(2)[:, None, None]
     if isinstance(kernels, GpuFourier):
         ds.add_(dmeans, alpha=1 / ds.shape[1:3].numel())
     else:
@@ -141,16 +143,17 @@ def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -
     _check(x, weights)
     first, first_bias, second, second_bias, conv1, unit, conv2, conv3, eca = weights
     batch, channels, *sides = x.shape
-    y, means = new_map(x, channels), x.new_empty(batch, channels, dtype=torch.float32)
+    y, shapes = new_map(x, channels), _small_shapes(x)
+    means, gate, folded = small = [x.new_empty(shape, dtype=torch.float32) for shape in shapes]
     if keep:
         maps = [new_map(x, channels) for _ in "hs"] + [_new_branch(kernels, x) for _ in "uv"]
-    yield Result(y, Kept._make([*(maps if keep else [x.new_empty(0) for _ in "hsuv"]), means]))
+    yield Result(y, Kept._make([*(maps if keep else [x.new_empty(0) for _ in "hsuv"]), *small]))
     convolutions = _convolutions(kernels)
     hidden, s = maps[:2] if keep else (new_map(x, channels), y)  # s then becomes the result
     source, hidden, s = pixels(x), pixels(hidden), pixels(s)
     convolutions.conv3x3(hidden, source, first.flatten(2), first_bias, None, True, False)
     convolutions.conv3x3(s, hidden, second.flatten(2), second_bias, source, False, False)
-    gate = _means_and_gate(means, s, eca, kernels)
+    _fill_gate(gate, means, s, eca, kernels)
     if keep:
         u, v = maps[2:]
     elif isinstance(kernels, GpuFourier):
@@ -161,7 +164,8 @@ def _fft_conv_block(kernels: Kernels, x: Tensor, weights: Weights, keep: bool) -
         u, v = halves.view(2, batch, *sides, -1).movedim(4, 2).unbind()
     convolutions.pointwise(pixels(u), [Term(source, conv1)], None, True)
     fourier.fill(v, kernels.fourier_forward, pixels(u), matrix(unit), None, True)
-    terms = _last_terms(s, pixels(v), gate, conv3, _fold(conv2, conv3, convolutions))
+    kernels.matmul(folded[None, None], _second_half(conv3)[None, None], matrix(conv2), False)
+    terms = _last_terms(s, pixels(v), gate, conv3, folded)
     convolutions.pointwise(pixels(y), terms, None, False)
 
 
@@ -173,18 +177,16 @@ def _last_backward(
     grads: Weights, weights: Weights, kept: Kept, dy: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
     """Fills the gradients of conv2, conv3 and eca. Returns those of s and v."""
-    (*_, dconv2, dconv3, deca), (*_, conv2, conv3, eca), (_, s, _, v, means) = grads, weights, kept
-    convolutions = _convolutions(kernels)
-    gate, folded = _gate(means, eca), _fold(conv2, conv3, convolutions)
-    ds, dv = pixels(new_map(s, s.shape[1])), pixels(_new_branch(kernels, s))
-    dgate, dfolded = torch.empty_like(gate), torch.empty_like(folded)
-    terms = _last_terms(pixels(s), pixels(v), gate, conv3, folded)
-    convolutions.pointwise_backward(_last_terms(ds, dv, dgate, dconv3, dfolded), terms, pixels(dy))
-    convolutions.pointwise_backward(_folding(dconv2, dconv3), _folding(conv2, conv3), dfolded)
-    dlogits = _neighbours(torch.ops.aten.sigmoid_backward.default(dgate, gate)).flip(2)
-    deca.copy_((dlogits * means.unsqueeze(2)).sum((0, 1)))
-    dmeans = (dlogits * eca).sum(2).view(s.shape[0], 1, 1, -1)
-    _means_backward(ds, dmeans, kernels)
+    s, v = pixels(kept.s), pixels(kept.v)
+    ds, dv = pixels(new_map(kept.s, s.shape[3])), pixels(_new_branch(kernels, kept.s))
+    dgate, dfolded = (t.new_empty(t.shape) for t in (kept.gate, kept.folded))
+    terms = _last_terms(s, v, kept.gate, weights.conv3, kept.folded)
+    dterms = _last_terms(ds, dv, dgate, grads.conv3, dfolded)
+    _convolutions(kernels).pointwise_backward(dterms, terms, pixels(dy))
+    conv2, half = matrix(weights.conv2), _second_half(weights.conv3)
+    kernels.outer_sum(matrix(grads.conv2), half[None, None], dfolded[None, None])
+    kernels.outer_sum(_second_half(grads.conv3), dfolded.T[None, None], conv2.T[None, None])
+    _gate_backward(ds, grads.eca, kept, weights.eca, dgate, kernels)
     return ds, dv
 
 
@@ -198,7 +200,8 @@ def _fft_conv_block_backward(
         check(name, tensor, x.shape, like=x)
     for name, tensor in (("u", kept.u), ("v", kept.v)):
         check(name, tensor, (batch, channels // 2, *sides), like=x)
-    check("means", kept.means, (batch, channels), like=x, dtypes=(torch.float32,))
+    for name, shape in zip(Kept._fields[4:], _small_shapes(x), strict=True):
+        check(name, getattr(kept, name), shape, like=x, dtypes=(torch.float32,))
     dx, grads = new_map(x, channels), gradients_like(weights, torch.contiguous_format)
     yield dx, *grads
     ds, dv = _last_backward(grads, weights, kept, dy, kernels)
