@@ -1,8 +1,8 @@
 """Norm, 1×1, depthwise 3×3, and then SiLU, or the gate, 1×1 and residual. See strips.py.
 
-A step is two or four rows. In a narrow FFN a program takes all the wide channels in turn, with its input
-in shared memory and its output in registers; the two begun rows wait in its own scratch, in cache.
-Otherwise a program has one tile of channels, keeps those rows in registers and stores the
+A step is two or four rows. In a narrow FFN a program takes all the wide channels in turn, with its
+input in shared memory and its output in registers; the two begun rows wait in its own scratch, in
+cache. Otherwise a program has one tile of channels, keeps those rows in registers and stores the
 activation: the output, or an FFN's hidden map, which the pointwise kernel then projects.
 """
 
@@ -53,7 +53,8 @@ def _unstacked(tiles: tl.tensor) -> tl.tuple:
         rows = tl.split(tiles)
     else:
         even, odd = tl.split(tl.reshape(tiles, (64, COLUMNS, 2, 2)))
-        (first, third), (second, fourth) = tl.split(even), tl.split(odd)
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
         rows = first, second, third, fourth
     return rows
 

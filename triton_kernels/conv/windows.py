@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.maps import aligned, pixel_block, resolved, shifted, steady, window_places
+from ..core.maps import aligned, pixel_block, shifted, steady, window_places
 from ..core.products import dot
 from ..core.sums import add_up, outer_sums
 from ..core.tiles import dot_side, fixed, launch, read_vector
@@ -47,9 +47,7 @@ def _window_kernel(
     total = tl.zeros((PIXELS, BLOCK), tl.float32)
     for first in range(0, SIZE * SIZE * C, DEPTH):
         k = first + tl.arange(0, DEPTH)
-        places, mask = window_places(
-            resolved(x), pixels, k, large_height, large_width, C, SIZE, 2 - SIZE % 2
-        )
+        places, mask = window_places(x, pixels, k, large_height, large_width, C, SIZE, 2 - SIZE % 2)
         tap = (SIZE * SIZE - 1 - k // C if FLIPPED else k // C).to(tl.int64)
         across = (k % C).to(tl.int64) * weight[2] + tap // SIZE * weight[3] + tap % SIZE * weight[4]
         matrix = tl.load(
@@ -148,11 +146,9 @@ def _transposed_kernel(
             ones = tl.load(taps, meets, other=0.0).to(tl.float32)
             total += tl.where(on_map[:, None], ones[None, :], 0.0)
     if residual is not None:
-        places, mask = window_places(
-            resolved(residual), pixels, n, large_height, large_width, OUTPUTS, 2, 2
-        )
+        places, mask = window_places(residual, pixels, n, large_height, large_width, OUTPUTS, 2, 2)
         total += tl.load(places, mask, other=0.0).to(tl.float32)
-    places, mask = window_places(resolved(out), pixels, n, large_height, large_width, OUTPUTS, 2, 2)
+    places, mask = window_places(out, pixels, n, large_height, large_width, OUTPUTS, 2, 2)
     tl.store(places, total, mask)
 
 

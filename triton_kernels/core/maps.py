@@ -35,13 +35,8 @@ def planar_or_aligned(x: Tensor | None) -> Any:
 
 def steady(x: Tensor | None) -> Any:
     """`aligned`; but `loose` for a map such as an image, whose loads could not be vectors anyway.
-    A kernel calls `resolved` on it."""
+    It is for `window_places`."""
     return loose(x) if x is not None and (x.stride(3) != 1 or x.shape[3] % 2) else aligned(x)
-
-
-@triton.jit
-def resolved(tensor: tl.tuple) -> tl.tuple:
-    return tight(tensor) if len(tensor) == 5 else tensor
 
 
 @triton.jit
@@ -123,6 +118,8 @@ def window_places(
 ) -> tl.tuple:
     """The pointers to what a SIZE × SIZE convolution sees from each of its output pixels, and
     which are on the map, whose sides those are. k counts (row, column, channel)."""
+    if len(tensor) == 5:  # from `steady`
+        tensor = tight(tensor)
     PAD: tl.constexpr = (SIZE - STRIDE) // 2
     down, right = k // (C * SIZE) - PAD, k // C % SIZE - PAD
     y, x = STRIDE * pixels[1], STRIDE * pixels[2]

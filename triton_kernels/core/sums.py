@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .maps import pixel_block, planar_or_aligned, read_pixels, resolved, steady, window_places
+from .maps import pixel_block, planar_or_aligned, read_pixels, steady, window_places
 from .products import dot
 from .tiles import disguised, dot_side, launch, read_row, revealed, tight, write
 
@@ -120,7 +120,7 @@ def _outer_sum_kernel(
     while block < blocks:
         pixels = pixel_block(group * blocks + block, height, width, PIXELS)
         left = read_pixels(y, pixels, o, OUTPUTS)
-        places, mask = window_places(resolved(x), pixels, k, x_height, x_width, C, SIZE, STRIDE)
+        places, mask = window_places(x, pixels, k, x_height, x_width, C, SIZE, STRIDE)
         right = tl.load(places, mask, other=0.0)
         total = dot(tl.trans(left), gated(right, gate, pixels, width, k, C), OPERANDS, total)
         y_total += left
