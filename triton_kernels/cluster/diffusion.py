@@ -78,10 +78,10 @@ def _diffuse_kernel(
     write_pixels(out, pixels, c, C, total)
 
 
-def _sizes(weights: Tensor, operands: str) -> dict[str, int | str]:
+def _sizes(weights: Tensor, side: int, operands: str) -> dict[str, int | str]:
     """The weights may be a scan's result, which can leave float16's range as a gradient can."""
     _, _, heads, count, channels = weights.shape
-    sizes = {"HEADS": heads, "K": count, "C": channels, "BLOCK_C": tile_of(channels)}
+    sizes = {"HEADS": heads, "K": count, "C": channels, "BLOCK_C": side}
     return {**sizes, "OPERANDS": for_gradients(operands)}
 
 
@@ -92,14 +92,9 @@ def _planes(*planes: Tensor | None) -> list[tuple[Tensor] | None]:
 def cluster_diffuse(
     out: Tensor, weights: Tensor, scores: Tensor, indices: Tensor | None, fold: int, rule: Rule
 ) -> None:
-    tiles = triton.cdiv(out.shape[3], tile_of(out.shape[3]))
-    Work(out, fold, tiles, sums=False).launch(
-        _diffuse_kernel,
-        aligned(out),
-        weights,
-        *_planes(scores, indices),
-        **_sizes(weights, rule(out, "matmul")),
-    )
+    side, tensors = tile_of(out.shape[3]), (aligned(out), weights, *_planes(scores, indices))
+    work = Work(out, fold, triton.cdiv(out.shape[3], side), sums=False)
+    work.launch(_diffuse_kernel, *tensors, **_sizes(weights, side, rule(out, "matmul")))
 
 
 @triton.jit(do_not_specialize=SIDES)
@@ -155,8 +150,9 @@ def cluster_diffuse_backward(
     rule: Rule,
 ) -> None:
     _, _, heads, count, channels = weights.shape
-    tiles = triton.cdiv(heads * count, LINES.value) * triton.cdiv(channels, tile_of(channels))
+    side = tile_of(channels, walks=True)
+    tiles = triton.cdiv(heads * count, LINES.value) * triton.cdiv(channels, side)
     tensors = *_planes(dscores, scores, indices), weights, aligned(dy)
     Work(dy, fold, tiles, sums=True).sum(
-        _diffuse_backward_kernel, dweights, *tensors, **_sizes(weights, rule(dy, "matmul"))
+        _diffuse_backward_kernel, dweights, *tensors, **_sizes(weights, side, rule(dy, "matmul"))
     )

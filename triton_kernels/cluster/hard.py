@@ -127,7 +127,7 @@ def assign(kept: Any, given: Any, conv: str, matmul: str) -> None:
         kept.sums if _gathers(given) else None,
         *planes,
         *(aligned(given.x), kept.means, kept.probes, *weights),
-        **sizes_of(given) | key_sizes_of(given),
+        **sizes_of(given, walks=True) | key_sizes_of(given, walks=True),
         SCALED=given.scale_alpha,
         CONV=conv,
         MATMUL=matmul,
@@ -205,7 +205,7 @@ def assign_backward(grads: Any, given: Any, kept: Any, dscores: Tensor | None, m
         grads.probes if _gathers(given) else None,
         *bare(dscoring, grads.dots, grads.factors, *planes),
         *(aligned(given.x), grads.sums, given.alpha.view(-1)),
-        **sizes_of(given),
+        **sizes_of(given, walks=True),
         SCALED=given.scale_alpha,
         MATMUL=matmul,
     )

@@ -25,8 +25,9 @@ NORM_FLOOR = tl.constexpr(1e-12)
 WIDEST = 64  # tile of channels
 
 
-def tile_of(channels: int) -> int:
-    return dot_side(channels, WIDEST)
+def tile_of(channels: int, walks: bool = False) -> int:
+    """A program that `walks` along several tiles has registers only for small ones."""
+    return WIDEST // 2 if walks and channels > WIDEST else dot_side(channels, WIDEST)
 
 
 def for_gradients(operands: str) -> str:
@@ -310,11 +311,12 @@ def gather_points(
     )
 
 
-def sizes_of(given: Any) -> dict[str, int]:
+def sizes_of(given: Any, walks: bool = False) -> dict[str, int]:
     heads, count, channels = given.heads, given.rows * given.columns, given.x.shape[3]
-    return {"HEADS": heads, "K": count, "C": channels, "BLOCK_C": tile_of(channels)}
+    return {"HEADS": heads, "K": count, "C": channels, "BLOCK_C": tile_of(channels, walks)}
 
 
-def key_sizes_of(given: Any) -> dict[str, int]:
+def key_sizes_of(given: Any, walks: bool = False) -> dict[str, int]:
     depth = (given.x.shape[3] if given.key is None else len(given.key)) // given.heads
-    return {"DEPTH": depth, "BLOCK_D": tile_of(depth)}
+    widest = tile_of(max(depth, given.x.shape[3]), walks)
+    return {"DEPTH": depth, "BLOCK_D": dot_side(depth, widest)}

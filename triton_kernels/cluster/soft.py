@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..core.maps import SIDES, aligned, read_pixels
-from ..core.tiles import bare, fixed, origin, sigmoid
+from ..core.tiles import bare, fixed, origin, power_of_2, sigmoid
 from .products import (
     LINES,
     gather_points,
@@ -49,7 +49,9 @@ def _by_centroids(given: Any) -> Work:
 
 
 def _by_patch(kernel: Any, given: Any, *tensors: Any) -> None:
-    constants = {"HEADS": given.heads, "K": given.rows * given.columns, "SCALED": given.scale_alpha}
+    count = given.rows * given.columns
+    block = min(LINES.value, power_of_2(count))
+    constants = {"HEADS": given.heads, "K": count, "BLOCK_K": block, "SCALED": given.scale_alpha}
     Work(given.x, given.fold, given.heads, sums=False).launch(kernel, *tensors, **constants)
 
 
@@ -146,19 +148,20 @@ def _scores_kernel(
     FOLD: tl.constexpr,
     HEADS: tl.constexpr,
     K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> None:
     b, region, box, n, head = find(height, width, jobs, FOLD, HEADS)
     at = in_planes(patch(b, box, n), height, width)
-    own, end = head * K + tl.arange(0, LINES), (head + 1) * K
+    own, end = head * K + tl.arange(0, BLOCK_K), (head + 1) * K
     scale, shift = alpha_of(alpha, region) * _unit(box, SCALED), tl.load(beta[0]).to(tl.float32)
     most, total = tl.full((PIXELS, 1), -float("inf"), tl.float32), tl.zeros((PIXELS, 1), tl.float32)
-    for first in range(0, K, LINES):
+    for first in range(0, K, BLOCK_K):
         logits = _logits(cosines, means, at, region, scale, own + first, end, HEADS * K)
         peak = tl.maximum(most, tl.max(logits, 1, keep_dims=True))
         total = total * tl.exp(most - peak) + tl.sum(tl.exp(logits - peak), 1, keep_dims=True)
         most = peak
-    for first in range(0, K, LINES):
+    for first in range(0, K, BLOCK_K):
         logits = _logits(cosines, means, at, region, scale, own + first, end, HEADS * K)
         real = (own + first < end)[None, :]
         write_planes(gates, at, own + first, HEADS * K, real, sigmoid(logits + shift))
@@ -171,7 +174,7 @@ def assign(kept: Any, given: Any, conv: str, matmul: str) -> None:
         kept.mean_cosines,
         *bare(kept.cosines, kept.norms),
         *(aligned(given.x), kept.probes, fixed(given.key), given.key_bias),
-        **sizes_of(given) | key_sizes_of(given),
+        **sizes_of(given, walks=True) | key_sizes_of(given, walks=True),
         CONV=conv,
         MATMUL=matmul,
     )
@@ -253,6 +256,7 @@ def _dots_backward_kernel(
     FOLD: tl.constexpr,
     HEADS: tl.constexpr,
     K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     SCALED: tl.constexpr,
 ) -> None:
     b, region, box, n, head = find(height, width, jobs, FOLD, HEADS)
@@ -260,8 +264,8 @@ def _dots_backward_kernel(
     scale = alpha_of(alpha, region) * _unit(box, SCALED)
     length = tl.where(at[3], read_plane(norms, at, head, HEADS), 1.0)
     along = tl.zeros((PIXELS,), tl.float32)
-    for first in range(0, K, LINES):
-        i = head * K + first + tl.arange(0, LINES)
+    for first in range(0, K, BLOCK_K):
+        i = head * K + first + tl.arange(0, BLOCK_K)
         mean = _read_region(means, b, region, i, end)
         through_mean = _read_region(moments, b, region, i, end) / (_floored(mean) * area(box))
         through_mean = tl.where(tl.abs(mean) < MEAN_COSINE_FLOOR, 0.0, through_mean)
@@ -280,7 +284,7 @@ def assign_backward(grads: Any, given: Any, kept: Any, dscores: Tensor | None, m
         moments := means.new_empty(means.shape),
         *bare(dscoring, dlogits, kept.gates, kept.shares, kept.cosines, dscores),
         *(aligned(given.x), grads.sums, means),
-        **sizes_of(given),
+        **sizes_of(given, walks=True),
         SCALED=given.scale_alpha,
         MATMUL=matmul,
     )

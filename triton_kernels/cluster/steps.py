@@ -16,6 +16,7 @@ from ..core.tiles import bare, dot_side, launch, origin, power_of_2, read_matrix
 from .products import read_rows, write_rows
 
 SEEN, REACH, OWNED = tl.constexpr(32), tl.constexpr(3), tl.constexpr(26)
+TAPS = tl.constexpr(7)
 RATES = tl.constexpr(512)  # at a time
 
 
@@ -23,7 +24,7 @@ def _sizes(u: Tensor, weights: Any) -> tuple[int, tuple[int, ...]]:
     """The number of programs, and the kernels' last arguments."""
     (sequences, length, depth), width = u.shape, len(weights.taps)
     block_j = max(16, power_of_2(width))
-    sizes = sequences * length, length, depth, width, dot_side(depth, 64 if block_j <= 32 else 16)
+    sizes = sequences * length, length, depth, width, dot_side(depth, 32 if block_j <= 32 else 16)
     return triton.cdiv(sequences * length, OWNED.value), (*sizes, block_j)
 
 
@@ -91,7 +92,7 @@ def _steps_kernel(
     j, k = tl.arange(0, BLOCK_J), (i % K).to(tl.int32)
     projected = _project(rows, projection, j, DEPTH, J, BLOCK_D)
     total = tl.zeros((SEEN, BLOCK_J), tl.float32) + read_vector(bias, j, J)
-    for t in tl.static_range(2 * REACH + 1):
+    for t in range(TAPS):
         total += _later(projected, k, t - REACH, K) * _tap(taps, j, t, J)
     write_rows((steps[0] + i * J, own, 1), j, J, total)
     if tl.program_id(0) == 0:
@@ -132,10 +133,10 @@ def _steps_backward_kernel(
     incoming = read_rows((dsteps[0] + i * J, rows[1], 1), j, J)
     tl.store(dbias[0] + part, tl.sum(tl.where(own[:, None], incoming, 0.0), 0), j < J)
     dprojected = tl.zeros((SEEN, BLOCK_J), tl.float32)
-    for t in tl.static_range(2 * REACH + 1):
-        moved = tl.where(own[:, None], _later(incoming, k, REACH - t, K), 0.0)
+    for t in range(TAPS):
+        moved = tl.where(own[:, None], _later(incoming, k, -(t - REACH), K), 0.0)
         dprojected += moved * _tap(taps, j, t, J)
-        tl.store(dtaps[0] + part * (2 * REACH + 1) + t, tl.sum(moved * projected, 0), j < J)
+        tl.store(dtaps[0] + part * TAPS + t, tl.sum(moved * projected, 0), j < J)
     for first in range(0, DEPTH, BLOCK_D):
         d = first + tl.arange(0, BLOCK_D)
         total = read_rows((extra[0] + i * DEPTH, own, 1), d, DEPTH)
