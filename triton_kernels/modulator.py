@@ -131,7 +131,7 @@ def _convolve(
             tap, before = tl.load(origin(spatial, (plane, i, j))).to(tl.float32), totals
             totals = ()
             for row in tl.static_range(STACK):
-                totals += (before[row] + tap * seen[row + i],)  # type: ignore[assignment, misc]
+                totals += (before[row] + tap * seen[row + i],)  # type: ignore[assignment]
     return totals
 
 

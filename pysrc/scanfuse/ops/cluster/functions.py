@@ -95,7 +95,7 @@ def cluster_aggregate(
         aggregation.check_inputs(given)
         if scale_alpha:
             given = given._replace(alpha=given.alpha * regions.sizes(x.device, x.shape[2:], fold))
-        arguments = *given[: len(tensors)], heads, fold, centroids, soft
+        arguments: Any = *given[: len(tensors)], heads, fold, centroids, soft
         result, *chosen = in_full_precision(reference.cluster_aggregate, *arguments)
         return result.to(x.dtype), Assignment(*chosen)
     result, kept = aggregation.cluster_aggregate(route, given)
