@@ -117,6 +117,16 @@ def test_a_small_gradient_survives_in_float16(variant):
     assert_close(*found, 1e-2)
 
 
+@pytest.mark.kernels_only
+def test_a_scans_result_may_exceed_float16_under_autocast(variant):
+    with torch.device(variant.device):
+        weights, scores = torch.full((1, 1, 1, 2, 3), 1e6), torch.full((1, 1, 2, 2, 2), 0.5)
+        projection = torch.ones(4, 3, 1, 1)
+    with torch.autocast(variant.device, torch.float16):
+        y = cluster.diffuse_and_project(weights, sf.Assignment(scores), projection, torch.float16)
+    assert_close(y, torch.full((1, 4, 2, 2), 3e6), 1e-3)
+
+
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [((1, 66, 1, 31), {"states": 2}), ((1, 17, 2, 3), {"states": 15, "rank": 3})],
