@@ -1,10 +1,15 @@
 """Makes Triton's interpreter refuse any load or store outside the kernel's own tensors, and round
-as a GPU does: by itself it cuts to bfloat16, multiplies that as integers, and ignores TF32."""
+as a GPU does: by itself it cuts to bfloat16, multiplies that as integers, and ignores TF32. It also
+makes it faster."""
+
+import dataclasses
+import functools
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch.utils._pytree import tree_leaves
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 _spans, _patched = [], set()
@@ -62,7 +67,57 @@ def _once_per_launch(patch):
     return run
 
 
+def _like(model, data):
+    handle, made = object.__new__(interpreter.TensorHandle), object.__new__(tl.tensor)
+    vars(handle).update(data=data, dtype=tl.float32, attr={})
+    vars(made).update(vars(model), handle=handle)
+    return made
+
+
+def _checked_once(operation, compute, arity):
+    """Triton takes twenty times as long to check an operation on a small tile as NumPy takes to do
+    it. So on float32 tiles it sees only the first call with those shapes and settings."""
+    models = {}
+
+    def run(*arguments, **named):
+        first = isinstance(arguments[0], TritonSemantic)
+        tiles, settings = arguments[first : first + arity], arguments[first + arity :]
+        if not all(
+            type(x) is tl.tensor and x.dtype is tl.float32 and x.type.is_block() for x in tiles
+        ):
+            return operation(*arguments, **named)
+        arrays = [x.handle.data for x in tiles]
+        settings = [tuple(map(int, s)) for s in settings if hasattr(s, "__len__")]
+        if (model := models.get(key := (*(a.shape for a in arrays), *settings))) is None:
+            return models.setdefault(key, operation(*arguments, **named))
+        if isinstance(model, tl.tensor):
+            return _like(model, compute(*arrays, *settings))
+        return tuple(map(_like, model, compute(*arrays)))
+
+    return run
+
+
+def _hasten():
+    # Outside debug mode, Triton works out whether each integer sum overflows and drops the answer.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    interpreter._patch_lang = _once_per_launch(interpreter._patch_lang)
+    for name, compute, arity in (
+        ("add", np.add, 2),
+        ("mul", np.multiply, 2),
+        ("join", lambda *pair: np.stack(np.broadcast_arrays(*pair), -1), 2),
+        ("split", lambda x: (x[..., 0], x[..., 1]), 1),
+        ("reshape", np.reshape, 1),
+        ("permute", np.transpose, 1),
+    ):
+        setattr(TritonSemantic, name, _checked_once(getattr(TritonSemantic, name), compute, arity))
+    for name, compute, arity in (("fma", lambda a, b, c: a * b + c, 3), ("exp2", np.exp2, 1)):
+        whole = functools.partial(getattr(tl, name), _semantic=interpreter.interpreter_semantic)
+        setattr(tl, name, _checked_once(whole, compute, arity))
+
+
 def install():
+    _hasten()
     builder, start = interpreter.InterpreterBuilder, interpreter.GridExecutor._init_args_hst
 
     def record(self, *arguments):
@@ -77,7 +132,6 @@ def install():
         return copies
 
     interpreter.GridExecutor._init_args_hst = record
-    interpreter._patch_lang = _once_per_launch(interpreter._patch_lang)
     builder.create_masked_load = _guarded(builder.create_masked_load, 0)
     builder.create_masked_store = _guarded(builder.create_masked_store, 1)
     builder.create_atomic_rmw = _guarded(builder.create_atomic_rmw, 1, first=1)

@@ -4,6 +4,7 @@ import torch
 import scanfuse as sf
 from scanfuse import backends
 from scanfuse.backends.gpu import scan as gpu_scan
+from scanfuse.backends.preference import preferring
 from scanfuse.measure import check, samples
 from tests.support import assert_close, assert_matches, changed
 
@@ -107,6 +108,26 @@ def test_more_orders_than_run_together(variant):
     assert_matches(
         variant, samples.selective_scan_2d((1, 2, 2, 3), 1, 1, torch.rand(7, 6).argsort())
     )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_orders_in_a_cuda_graph(variant):
+    if variant.device != "cuda":
+        pytest.skip("needs a GPU back end")
+    tensors = {n: t.cuda() for n, t in samples.selective_scan_2d((2, 5, 3, 7)).tensors.items()}
+    orders, graph = torch.rand(4, 21, device="cuda").argsort(), torch.cuda.CUDAGraph()
+    expected = sf.selective_scan_2d(**tensors, orders=orders)
+    with torch.cuda.graph(graph):
+        found = sf.selective_scan_2d(**tensors, orders=orders)
+    graph.replay()
+    assert found.equal(expected)
+
+
+@pytest.mark.skipif(bool(backends.BACKENDS["cuda"].missing), reason="built without nvcc")
+def test_the_default_on_a_gpu():
+    x = torch.empty(1, device="meta")
+    with backends.pretend_gpu("triton"), preferring(None):
+        assert backends.choose("scan_forward", x) == "cuda"
 
 
 def test_the_built_in_directions(variant):

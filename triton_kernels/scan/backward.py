@@ -86,11 +86,11 @@ def _run_forward(
     tl.debug_barrier()
     for first in range(0, form.states, form.group):
         if last < CHUNKS:
-            start = read_states(w, inputs.initial, (b, w.k), first, form)
+            h = read_states(w, inputs.initial, (b, w.k), first, form)
         else:
             rows = tl.minimum(first + tl.arange(0, form.group), form.states - 1)
-            start = tl.load(kept(w, saved, b, last // CHUNKS - 1, rows))
-        tl.store(held(w, first, CHECKPOINTS, form), start)
+            h = tl.load(kept(w, saved, b, last // CHUNKS - 1, rows))
+        tl.store(held(w, first, CHECKPOINTS, form), h)
     c = last // CHUNKS * CHUNKS
     while c < last:
         chunk = chunk_at(w, b, c, form)
@@ -102,9 +102,9 @@ def _run_forward(
             record = w.records + n * form.record
             own = record + tl.arange(0, LANES)
             checkpoint = own + CHECKPOINTS + (c & CHUNKS - 1) * LANES
-            rate, h = tl.load(own + RATE), tl.load(checkpoint)
+            rate, before = tl.load(own + RATE), tl.load(checkpoint)
             B = scaled(shared_rows(record), inputs.B_scale, own + form.record + B_SCALE)
-            history, _decays = advance(h, rate, deltas, xs, B)
+            history, _decays = advance(before, rate, deltas, xs, B)
             tl.store(checkpoint + LANES, history[STEPS])
         c += 1
 
@@ -127,11 +127,8 @@ def _reverse_states(
         own = record + tl.arange(0, LANES)
         scales = own + form.record
         rate, h = tl.load(own + RATE), tl.load(own + CHECKPOINTS + (c & CHUNKS - 1) * LANES)
-        carry, plain_B, plain_C = (
-            tl.load(own + STATE),
-            shared_rows(record),
-            shared_rows(record + STEPS),
-        )
+        carry = tl.load(own + STATE)
+        plain_B, plain_C = shared_rows(record), shared_rows(record + STEPS)
         B = scaled(plain_B, inputs.B_scale, scales + B_SCALE)
         C = scaled(plain_C, inputs.C_scale, scales + C_SCALE)
         history, decays = advance(h, rate, deltas, xs, B)
@@ -260,10 +257,8 @@ def _write_sums(
 ) -> None:
     tl.debug_barrier()
     d = w.first_channel + tl.arange(0, LANES)[:, None]
-    rows, real = (
-        origin(by_channel, (group, 0, w.k)) + d.to(tl.int64) * by_channel[4],
-        d < w.channels,
-    )
+    rows = origin(by_channel, (group, 0, w.k)) + d.to(tl.int64) * by_channel[4]
+    real = d < w.channels
     tl.store(rows + form.rank, dbias[:, None], real)
     tl.store(rows + form.rank + 1, dD[:, None], real)
     for r in range(form.rank):
@@ -274,14 +269,10 @@ def _write_sums(
         places, mask = rows + form.rank + 2 + n, real & (n < form.states)
         tl.store(places, tl.load(held(w, first, DA, form)), mask)
         if inputs.B_scale is not None or inputs.C_scale is not None:
-            tl.store(
-                places + form.states, tl.load(held(w, first, form.record + DB_SCALE, form)), mask
-            )
-            tl.store(
-                places + 2 * form.states,
-                tl.load(held(w, first, form.record + DC_SCALE, form)),
-                mask,
-            )
+            dB_scale = tl.load(held(w, first, form.record + DB_SCALE, form))
+            dC_scale = tl.load(held(w, first, form.record + DC_SCALE, form))
+            tl.store(places + form.states, dB_scale, mask)
+            tl.store(places + 2 * form.states, dC_scale, mask)
 
 
 @triton.jit
@@ -354,13 +345,6 @@ def scan_reverse(
     du: Any,
     gradients: Any,
 ) -> None:
-    tensors = (
-        summaries,
-        saved,
-        dy,
-        dlast,
-        du.even,
-        du.odd,
-        *gradients._replace(by_step=loose(gradients.by_step)),
-    )
+    gradients = gradients._replace(by_step=loose(gradients.by_step))
+    tensors = summaries, saved, dy, dlast, du.even, du.odd, *gradients
     launch_jobs(_reverse_kernel, jobs, *tensors, backward=True, SUMMED=du.summed)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..core.tiles import launch
+from ..core.tiles import fresh, launch
 from .rows import LANES, STEPS, multiply_add, rows_of, shared_rows, tile_of, times
 from .worker import (
     B_SCALE,
@@ -17,6 +17,7 @@ from .worker import (
     SIZES,
     STATE,
     advance,
+    afresh,
     chunk_at,
     chunks_in,
     deliver,
@@ -144,9 +145,8 @@ def _summary_kernel(
                 i = 0
                 while i < chunks_in(w, segment):
                     c = segment * CHUNKS + (CHUNKS - 1 - i if dy is None else i)
-                    elapsed = _summarise_chunk(
-                        w, chunk_at(w, b, c, form), inputs, dy, elapsed, form
-                    )
+                    chunk = chunk_at(w, fresh(b, c, 1), c, form)
+                    elapsed = _summarise_chunk(afresh(w, c), chunk, inputs, dy, elapsed, form)
                     i += 1
                 done += 1
             _keep(w, summaries, b, s, form)

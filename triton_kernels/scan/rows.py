@@ -1,8 +1,8 @@
 """Tiles taken apart into rows. A row has a value for each thread of the one warp.
 
 Triton picks each tile's layout itself, and a recurrence across threads would be all shuffles. A
-tuple of rows has only one layout: a register per row. So tiles are for loads, stores and products,
-and the states run on rows.
+tuple of rows has only one layout: a register per row. So tiles are for loads and stores, and the
+states run on rows.
 """
 
 import triton

@@ -73,9 +73,9 @@ __global__ void __launch_bounds__(kLanes, kForwardWarps)
         Steps factor;
         load_row(factor, row[0]);
         const float rate = own[kRate];
-        float sum = 0.f;
+        float sum = own[kState];
         SF_EACH_STEP(t) sum += exp2f(time[t] * rate) * (factor[t] * x[t]);
-        own[kState] += sum;
+        own[kState] = sum;
       });
     }
     float* const summary = w.place(summaries, w.span);

@@ -201,15 +201,31 @@ struct ScanWorker {
     gather(outermost, 0.f, [&](int n, float value) { held(n, row) = value; });
     const int count = Backward ? scan.jobs.spans - 1 - span : span;
     if (count == 0) return;
-    const float* const first = place(summaries, Backward ? scan.jobs.spans - 1 : 0);
-    const i64 stride = Backward ? -summaries.stride[2] : summaries.stride[2];
-    const float* const times = first + scan.states * padded_channels();
-    for (int n = 0; n < scan.states; ++n) {
-      const float *const added = first + n * padded_channels(), rate = held(n, kRate);
-      float h = held(n, row);
-      _Pragma("unroll 8") for (int s = 0; s < count; ++s) h =
-          exp2f(rate * __ldg(times + s * stride)) * h + __ldg(added + s * stride);
-      held(n, row) = h;
+    constexpr int kAtOnce = F == kFewStates ? 1 : 4;
+    const auto stride = unsigned(summaries.stride[2] * sizeof(float));
+    const auto start = [&](int n) {
+      return reinterpret_cast<char*>(place(summaries, 0) + n * padded_channels());
+    };
+    SF_KEEP_ROLLED
+    for (int first = 0; first < scan.states; first += kAtOnce) {
+      float rate[kAtOnce], h[kAtOnce];
+      char *added[kAtOnce], *const elapsed = start(scan.states);
+      SF_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int n = min(first + i, scan.states - 1);
+        rate[i] = held(n, kRate), h[i] = held(n, row), added[i] = start(n);
+      }
+      _Pragma("unroll 4") for (int done = 0; done < count; ++done) {
+        const auto of_span = [&](char* rows) {
+          const int s = Backward ? scan.jobs.spans - 1 - done : done;
+          return __ldg(reinterpret_cast<float*>(moved_by(rows, s, stride)));
+        };
+        const float time = of_span(elapsed);
+        SF_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) h[i] = exp2f(rate[i] * time) * h[i] + of_span(added[i]);
+      }
+      SF_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) held(min(first + i, scan.states - 1), row) = h[i];
     }
   }
 
@@ -352,9 +368,13 @@ struct ScanWorker {
     const auto end = chunk.tile + min(kGroup, scan.states - first);
     float* own = &held(first, kRate);
     auto row = chunk.tile;
+    const auto one = [&] { body(own, row++), own += pitch(); };
+    if constexpr (!Backward && (F == kMap || F == kSequence)) {
+      SF_KEEP_ROLLED
+      for (int left = int(end - row); left >= 4; left -= 4) one(), one(), one(), one();
+    }
     SF_KEEP_ROLLED
-    do body(own, row), own += pitch();
-    while (++row != end);
+    while (row != end) one();
   }
 
   // Writes y or du, or adds it to this direction's map.

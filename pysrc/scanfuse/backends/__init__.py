@@ -57,6 +57,8 @@ BACKENDS = {
     ),
     "cuda": Backend("cuda", "cuda", obstacles.cuda_missing()),
 }
+# Exceptions to that order. Until both are timed, the one with the ledger's lower estimate leads.
+FIRST_CHOICES = {"scan_forward": ("cuda",)}
 _TRANSFORMED = "torch.func, forward-mode derivatives and ONNX export run only on the reference"
 _warned: set[str] = set()
 
@@ -117,9 +119,9 @@ def choose(kernel: str, x: Tensor, requested: str | None = None, prefer: str | N
         if is_transformed():
             raise RuntimeError(f"the {requested} back end cannot run this call: {_TRANSFORMED}")
         return requested
-    for backend in BACKENDS.values():
-        if backend.automatic and backend.obstacle(kernel, x) is None:
-            return backend.name
+    for name in BACKENDS if x.is_cpu else (*FIRST_CHOICES.get(kernel, ()), *BACKENDS):
+        if BACKENDS[name].automatic and BACKENDS[name].obstacle(kernel, x) is None:
+            return name
     if not torch.compiler.is_compiling():
         _warn_if_no_kernels(x.device.type)
     return REFERENCE

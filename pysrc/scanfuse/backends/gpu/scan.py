@@ -91,7 +91,10 @@ class Plan:
         spans = 1
         if self.batch * columns < ENOUGH_WARPS * processors:
             # A job folds the summaries one by one, which outweighs its own steps past the root.
-            spans = max(1, min(places // self.batch, 8 * math.isqrt(segments)))
+            spans = min(places // self.batch, 8 * math.isqrt(segments))
+            # Nor is a single segment worth a job's start, once there are twice enough warps.
+            plenty = math.ceil(2 * ENOUGH_WARPS * processors / (self.batch * columns))
+            spans = max(1, min(spans, max(segments // 2, plenty)))
         self.span = cdiv(segments, spans) * SEGMENT
         self.spans = cdiv(self.length, self.span)
         self.groups = cdiv(self.batch * self.spans, cdiv(self.batch * self.spans, places))
