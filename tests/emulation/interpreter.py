@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
-_spans, _patched = [], set()
+_spans, _patched, _addends = [], set(), {}
 
 
 def _guarded(access, mask_at, first=0):
@@ -26,6 +26,23 @@ def _guarded(access, mask_at, first=0):
             inside |= (places >= low) & (places <= high)
         assert inside.all(), "out of bounds"
         return access(self, *arguments)
+
+    return run
+
+
+def _in_any_order(atomic):
+    """A GPU's programs come in no fixed order, and only two addends commute exactly."""
+
+    def run(self, operation, pointers, values, mask, *rest):
+        before = atomic(self, operation, pointers, values, mask, *rest)
+        if values.data.dtype == np.float32:
+            adding = mask.data.astype(bool) & (values.data != 0)
+            for place, held in zip(
+                pointers.data[adding].tolist(), before.data[adding].tolist(), strict=True
+            ):
+                _addends[place] = _addends.get(place, held != 0) + 1
+                assert _addends[place] <= 2, "a sum that depends on the order of its atomics"
+        return before
 
     return run
 
@@ -124,6 +141,7 @@ def install():
         copies = start(self, *arguments)
         _spans.clear()
         _patched.clear()
+        _addends.clear()
         for t in filter(torch.is_tensor, tree_leaves(copies)):
             reach = sum(
                 (size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True)
@@ -134,6 +152,6 @@ def install():
     interpreter.GridExecutor._init_args_hst = record
     builder.create_masked_load = _guarded(builder.create_masked_load, 0)
     builder.create_masked_store = _guarded(builder.create_masked_store, 1)
-    builder.create_atomic_rmw = _guarded(builder.create_atomic_rmw, 1, first=1)
+    builder.create_atomic_rmw = _guarded(_in_any_order(builder.create_atomic_rmw), 1, first=1)
     builder.cast_impl = _rounding(builder.cast_impl)
     builder.create_dot = _tensor_core

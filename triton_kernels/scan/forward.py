@@ -30,7 +30,6 @@ from .worker import (
     make_delta,
     raw_delta,
     read_channels,
-    read_gradient,
     read_row,
     scaled,
     stage,
@@ -63,8 +62,17 @@ def _clear_kernel(
 
 
 @triton.jit
-def _keep(w: tl.tuple, tensor: tl.tuple, b: tl.tensor, index: tl.tensor, form: tl.tuple) -> None:
-    """Copies the states out of their records."""
+def _keep(
+    w: tl.tuple,
+    tensor: tl.tuple,
+    b: tl.tensor,
+    index: tl.tensor,
+    form: tl.tuple,
+    elapsed: tl.tensor = None,
+) -> None:
+    """Copies the states out of their records. In a summary, the span's ΣΔ follows them."""
+    if elapsed is not None:
+        tl.store(kept(w, tensor, b, index, tl.arange(0, 1) + form.states), elapsed[:, None])
     tl.debug_barrier()
     for first in range(0, form.states, form.group):
         n, h = first + tl.arange(0, form.group), tl.load(held(w, first, STATE, form))
@@ -81,8 +89,9 @@ def _summarise_chunk(
         values = read_channels(chunk, inputs.u)
         stage(w, chunk, inputs, inputs.B, None, form)
     else:
-        values = read_gradient(chunk, dy, inputs.z)
+        values = gated(chunk, inputs.z, read_channels(chunk, dy))
         stage(w, chunk, inputs, inputs.C, None, form)
+        values = tl.where(chunk.live[:, None], values, 0.0)
     deltas = make_delta(chunk, raw_delta(w, chunk, inputs, form), form)
     xs = rows_of(values)
     within, distances = tl.zeros((LANES,), tl.float32), ()
@@ -136,12 +145,12 @@ def _summary_kernel(
     while job < jobs:
         b, s = job // spans, job % spans
         if s != (spans - 1 if dy is None else 0):  # which nothing comes after
-            enter(w, None, summaries, b, s, s, form)
+            enter(afresh(w, job), None, summaries, b, s, s, form)
             elapsed = tl.zeros((LANES,), tl.float32)
             done = 0
             while done < tl.minimum(span, tl.cdiv(length, SEGMENT) - s * span):
                 segment = s * span + (span - 1 - done if dy is None else done)
-                stage_positions(w, order, width, b, segment, form)
+                stage_positions(afresh(w, done), order, width, b, segment, form)
                 i = 0
                 while i < chunks_in(w, segment):
                     c = segment * CHUNKS + (CHUNKS - 1 - i if dy is None else i)
@@ -149,8 +158,7 @@ def _summary_kernel(
                     elapsed = _summarise_chunk(afresh(w, c), chunk, inputs, dy, elapsed, form)
                     i += 1
                 done += 1
-            _keep(w, summaries, b, s, form)
-            tl.store(kept(w, summaries, b, s, tl.arange(0, 1) + form.states), elapsed[:, None])
+            _keep(afresh(w, done), summaries, b, fresh(s, done, 1), form, elapsed)
         job += stride
 
 

@@ -372,10 +372,12 @@ def raw_delta(w: tl.tuple, chunk: tl.tuple, inputs: tl.tuple, form: tl.tuple) ->
         rows = [row + bias for row in rows_of(read_channels(chunk, inputs.delta))]
     else:
         rows = repeated(bias)
-        for r in range(form.rank):
+        r = 0
+        while r < fresh(tl.cast(form.rank, tl.int32), chunk.b, 1):  # unrolled, it would spill
             record = w.ranks + r * RANK_RECORD
             weight = tl.load(record + WEIGHT + tl.arange(0, LANES))
             rows = multiply_add(shared_rows(record), repeated(weight), rows)
+            r += 1
     return tile_of(rows)
 
 

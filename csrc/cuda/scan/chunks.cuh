@@ -74,7 +74,7 @@ SF_DEVICE void add_atomically(char* address, float value) {
 #ifdef __CUDA_ARCH__
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
 #else
-  *reinterpret_cast<float*>(address) += value;
+  atomicAdd(reinterpret_cast<float*>(address), value);
 #endif
 }
 

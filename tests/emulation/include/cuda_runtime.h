@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <atomic>
 #include <barrier>
 #include <bit>
 #include <cmath>
@@ -39,6 +40,9 @@ inline void __syncthreads() { emulation::barrier->arrive_and_wait(); }
 inline void __syncwarp() { emulation::warp_barrier->arrive_and_wait(); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float atomicAdd(float* address, float value) {
+  return std::atomic_ref(*address).fetch_add(value, std::memory_order_relaxed);
+}
 template <class T>
 T __ldg(const T* address) {
   return *address;
