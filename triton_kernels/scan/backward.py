@@ -136,7 +136,7 @@ def _reverse_states(
         for t in tl.static_range(STEPS - 1, -1, -1):
             dh = tl.fma(C[t], dys[t], carry)
             carry = dh * decays[t]
-            dhs, dexponents = (dh,) + dhs, (carry * history[t],) + dexponents  # noqa: RUF005
+            dhs, dexponents = (dh,) + dhs, (carry * history[t],) + dexponents  # type: ignore[assignment]  # noqa: RUF005
         dxs, ddeltas = multiply_add(dhs, B, dxs), multiply_add(dexponents, repeated(rate), ddeltas)
         dB, dC = times(dhs, xs), times(history[1:], dys)
         if inputs.z is not None:
@@ -162,8 +162,8 @@ def _reverse_ranks(w: tl.tuple, draw: tl.tuple, form: tl.tuple) -> None:
         for i in tl.static_range(2):
             record = first + i * RANK_RECORD
             _add(record + DWEIGHT + lane, _inner(draw, shared_rows(record)))
-            terms += (times(draw, repeated(tl.load(record + WEIGHT + lane))),)
-        sums = sums_of(terms[0], terms[1])
+            terms += (times(draw, repeated(tl.load(record + WEIGHT + lane))),)  # type: ignore[assignment]
+        sums = sums_of(terms[0], terms[1])  # type: ignore[misc]
         tl.debug_barrier()
         tl.store(first + lane // STEPS * RANK_RECORD + lane % STEPS, sums)
 

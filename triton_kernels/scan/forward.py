@@ -98,12 +98,12 @@ def _summarise_chunk(
     if dy is None:
         xs = times(deltas, xs)
         for t in tl.static_range(STEPS):
-            distances = (elapsed + within,) + distances  # noqa: RUF005
+            distances = (elapsed + within,) + distances  # type: ignore[assignment]  # noqa: RUF005
             within += deltas[STEPS - 1 - t]
     else:
         for t in tl.static_range(STEPS):
             within += deltas[t]
-            distances += (elapsed + within,)
+            distances += (elapsed + within,)  # type: ignore[assignment]
     for n in range(form.states):
         record = w.records + n * form.record
         own, matrix = record + tl.arange(0, LANES), shared_rows(record)

@@ -26,7 +26,7 @@ def rows_of(tile: tl.tensor) -> tl.tuple:
         smaller = ()
         for i in tl.static_range(len(parts)):
             smaller += _halves(parts[i])
-        parts = smaller
+        parts = smaller  # type: ignore[assignment]
     return [tl.reshape(part, (LANES,)) for part in parts]
 
 
@@ -36,7 +36,7 @@ def _columns(rows: tl.tuple) -> tl.tensor:
     for _ in tl.static_range(4):
         larger = ()
         for i in tl.static_range(len(rows) // 2):
-            larger += (tl.join(rows[i], rows[i + len(rows) // 2]),)
+            larger += (tl.join(rows[i], rows[i + len(rows) // 2]),)  # type: ignore[assignment]
         rows = larger
     return tl.reshape(rows[0], (LANES, STEPS))
 
@@ -50,7 +50,7 @@ def tile_of(rows: tl.tuple) -> tl.tensor:
 def repeated(row: tl.tensor) -> tl.tuple:
     rows = ()
     for _ in tl.static_range(STEPS):
-        rows += (row,)
+        rows += (row,)  # type: ignore[assignment]
     return rows
 
 
@@ -58,7 +58,7 @@ def repeated(row: tl.tensor) -> tl.tuple:
 def times(first: tl.tuple, second: tl.tuple) -> tl.tuple:
     rows = ()
     for t in tl.static_range(STEPS):
-        rows += (first[t] * second[t],)
+        rows += (first[t] * second[t],)  # type: ignore[assignment]
     return rows
 
 
@@ -66,7 +66,7 @@ def times(first: tl.tuple, second: tl.tuple) -> tl.tuple:
 def multiply_add(first: tl.tuple, second: tl.tuple, sums: tl.tuple) -> tl.tuple:
     rows = ()
     for t in tl.static_range(STEPS):
-        rows += (tl.fma(first[t], second[t], sums[t]),)
+        rows += (tl.fma(first[t], second[t], sums[t]),)  # type: ignore[assignment]
     return rows
 
 
@@ -78,7 +78,7 @@ def shared_rows(values: tl.tensor) -> tl.tuple:
     for first in tl.static_range(0, STEPS, 4):
         even, odd = tl.split(tl.reshape(tl.load(places + first), (LANES, 2, 2)))
         even, odd = tl.split(even), tl.split(odd)
-        rows += (even[0], odd[0], even[1], odd[1])
+        rows += (even[0], odd[0], even[1], odd[1])  # type: ignore[assignment]
     return rows
 
 

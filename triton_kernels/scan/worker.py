@@ -99,7 +99,7 @@ def launch_jobs(
         jobs.span // SEGMENT.value,
     )
     arguments = inputs, loose(order), scratch, *sizes, length, width, channels, *arguments
-    constants = {"form": Form(*map(tl.constexpr, form)), **flags}
+    constants: dict[str, Any] = {"form": Form(*map(tl.constexpr, form)), **flags}
     launch(
         kernel, jobs.programs, *arguments, warps=1, registers=255 if backward else 128, **constants
     )
@@ -417,8 +417,8 @@ def advance(h: tl.tensor, rate: tl.tensor, deltas: tl.tuple, xs: tl.tuple, B: tl
     """One state through a chunk: its value before each step and after the last, and the decays."""
     history, decays = (h,), ()
     for t in tl.static_range(STEPS):
-        decays += (tl.exp2(deltas[t] * rate),)
-        history += (tl.fma(decays[t], history[t], B[t] * xs[t]),)
+        decays += (tl.exp2(deltas[t] * rate),)  # type: ignore[assignment]
+        history += (tl.fma(decays[t], history[t], B[t] * xs[t]),)  # type: ignore[assignment]
     return history, decays
 
 
