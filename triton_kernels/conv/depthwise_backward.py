@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..core.maps import aligned, pixel_starts, read_pixels, write_pixels
-from ..core.products import multiply, operand
+from ..core.products import multiply, operand, operand_dtype
 from ..core.sums import Sum, add_up, outer_sums
 from ..core.tiles import (
     dot_side,
@@ -196,8 +196,8 @@ def depthwise_backward(
     *sides, channels = x.shape
     (hidden, chunks), gated = strips.chunks_of(weights), weights.out_weight is not None
     (walks, span), padded = strips.share_rows(x, 2, 1, chunks), strips.padded(hidden)
-    dwide = dy.new_empty(*sides, padded * (1 + gated))
-    activation = dy.new_empty(*sides, padded) if gated else None
+    dwide = dy.new_empty(*sides, padded * (1 + gated), dtype=operand_dtype(operands))
+    activation = dwide.new_empty(*sides, padded) if gated else None
     parts = x.new_empty(walks, 10, len(weights.in_weight), dtype=torch.float32)
     tensors = *map(aligned, (dwide, activation, x, dy)), parts.mT, strips.passed(weights)
     depth = dot_side(channels, 32)

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..core.maps import aligned, read_pixels, write_pixels
-from ..core.products import dot, multiply, operand
+from ..core.products import dot, multiply, operand, operand_dtype
 from ..core.tiles import dot_side, fixed, fresh, gelu, launch, read_matrix, read_vector, sigmoid
 from ..norm.channel import channel_norm
 from . import strips
@@ -229,7 +229,8 @@ def depthwise_forward(
         return launch(_ffn_kernel, walks, *tensors, *sizes, residual, operands)
     rows = 2 if operands == "float32" else 4  # whose three products need a second accumulator
     walks, span = strips.share_rows(x, 1, rows, chunks)
-    result = x.new_empty(*sides, strips.padded(hidden)) if gated else out
+    dtype = operand_dtype(operands)
+    result = x.new_empty(*sides, strips.padded(hidden), dtype=dtype) if gated else out
     maps = aligned(result), aligned(source), strips.passed(weights._replace(out_weight=None))
     constants = channels, hidden, result.shape[3], gated, rows, operands
     launch(_activation_kernel, walks * chunks, *maps, norm, *sides, span, *constants)

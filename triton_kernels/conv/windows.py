@@ -5,13 +5,12 @@ A program takes a block of the small map's pixels and up to 128 output channels,
 registers. Neighbours come from the cache. A weight is (small map's channels, large one's, S, S).
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..core.maps import aligned, pixel_block, shifted, steady, window_places
-from ..core.products import dot
+from ..core.products import dot, operand_dtype
 from ..core.sums import add_up, outer_sums
 from ..core.tiles import dot_side, fixed, launch, read_vector
 from .pointwise import finish, tiling
@@ -63,7 +62,7 @@ def _laid_out(weight: Tensor, axis: int, operands: str) -> Tensor:
     """With the axis that is summed over contiguous, and in the operands' type if that is half."""
     if weight.stride(axis) == 1 or weight.numel() <= GATHERED:
         return weight
-    dtype = torch.float32 if operands == "tf32" else getattr(torch, operands)
+    dtype = operand_dtype(operands)
     moved = weight.movedim(axis, -1)
     return moved.new_empty(moved.shape, dtype=dtype).copy_(moved).movedim(-1, axis)
 

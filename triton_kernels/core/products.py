@@ -3,9 +3,15 @@
 OPERANDS is what the precision policy answers: "float32", "tf32", "bfloat16" or "float16".
 """
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
+
+
+def operand_dtype(operands: str) -> torch.dtype:
+    """Of a tensor that is stored only to be multiplied."""
+    return torch.float32 if operands == "tf32" else getattr(torch, operands)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..conv.pointwise import Term, pointwise
 from ..core.maps import SIDES, aligned, pixel_block, project, read_pixels, write_pixels
-from ..core.products import dot
+from ..core.products import dot, operand_dtype
 from ..core.sums import PROGRAMS, add_up, outer_sums
 from ..core.tiles import dot_side, fixed, fresh, launch, read_matrix, read_vector, sigmoid
 
@@ -190,7 +190,7 @@ def norm_gate_backward(
     batch, height, width, wide = y.shape
     pixels = 16 if wide % 4 else 64  # where loads are not vectors, their addresses would spill
     blocks = batch * triton.cdiv(height * width, pixels)
-    dz, gated = x.new_empty(y.shape), x.new_empty(y.shape)
+    dz, gated = (x.new_empty(y.shape, dtype=operand_dtype(operands)) for _ in range(2))
     parts = x.new_empty(min(blocks, 2 * PROGRAMS), 3, wide, dtype=torch.float32)
     tensors = *map(aligned, (dy, dz, gated, y, x, dout)), parts, fixed(weights.out_weight.T)
     sizes = height, width, blocks, x.shape[3], wide, dout.shape[3]
