@@ -9,12 +9,13 @@ from tests.support import ROOT, tiny_c2ssm
 color, metrics = (pytest.importorskip(f"skimage.{name}") for name in ("color", "metrics"))
 
 
-@pytest.mark.parametrize("scale", [2, 3.3])
-def test_the_shipped_model_beats_bicubic(tmp_path, scale):
+@pytest.mark.parametrize(("scale", "jpeg"), [(2, None), (3.3, None), (2, 40), (2, 75), (2, 90)])
+def test_the_shipped_model_beats_bicubic(tmp_path, scale, jpeg):
     with Image.open(ROOT / "examples" / "seeding_4k.jpg") as photo:
         photo.reduce(10).save(tmp_path / "photo.png")
-    mean = sf.evaluate(tmp_path, scale=scale).mean
-    assert mean.model["psnr"] > mean.baseline["psnr"] + 0.5
+    mean = sf.evaluate(tmp_path, scale=scale, jpeg=jpeg).mean
+    assert mean.model["psnr"] > mean.baseline["psnr"] + (0 if jpeg else 0.5)
+    assert mean.model["ssim"] > mean.baseline["ssim"]
 
 
 def test_pairs_are_scored_as_the_written_file_would_be(tmp_path):
