@@ -189,7 +189,7 @@ def _table_kernel(
 def head_table(table: Tensor, features: Tensor, packed: Tensor, operands: str) -> None:
     """Fills a map with each corner's outputs in turn."""
     (batch, height, width, channels), outputs = features.shape, packed.shape[1]
-    block = dot_side(outputs, WIDEST)
+    block = dot_side(outputs, WIDEST // 2)  # its limit is memory, and a wider one can spill
     programs = batch * triton.cdiv(height * width, PIXELS.value) * 4 * triton.cdiv(outputs, block)
     sizes = height, width, channels, outputs, block
     launch(
