@@ -29,6 +29,9 @@ class Term(NamedTuple):
     by_pixel: Tensor | None = None
 
 
+ABSENT = Term(None, None)  # Triton 3.6 cannot ask whether a tuple that holds a None is None
+
+
 @triton.jit
 def _matrix(
     weight: tl.tuple, item: tl.tensor, o: tl.tensor, c: tl.tensor, SHAPE: tl.constexpr
@@ -52,7 +55,7 @@ def _add_terms(
     SIZES: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> tl.tensor:
-    """`twin` is another term of the same map, or None. SIZES has the weight's inputs and the
+    """`twin` is another term of the same map, or ABSENT. SIZES has the weight's inputs and the
     map's channels, which may be padded with zeros."""
     C: tl.constexpr = SIZES[0]
     DEPTH: tl.constexpr = 16 if C <= 16 else 32
@@ -61,7 +64,7 @@ def _add_terms(
         x = read_pixels(term.x, pixels, c, SIZES[1])
         matrix = tl.trans(_matrix(term.weight, pixels[0], o, c, (OUTPUTS, C)))
         total = dot(gated(x, term, pixels, width, c, C), matrix, OPERANDS, total)
-        if twin is not None:
+        if twin.weight is not None:
             matrix = tl.trans(_matrix(twin.weight, pixels[0], o, c, (OUTPUTS, C)))
             total = dot(gated(x, twin, pixels, width, c, C), matrix, OPERANDS, total)
     return total
@@ -108,10 +111,10 @@ def _pointwise_kernel(
     total = tl.zeros((PIXELS, BLOCK), tl.float32)
     total = _add_terms(total, first, twin, pixels, width, o, OUTPUTS, FIRST, OPERANDS)
     total += read_vector(first.bias, o, OUTPUTS)
-    if twin is not None:
+    if twin.weight is not None:
         total += read_vector(twin.bias, o, OUTPUTS)
-    if second is not None:
-        total = _add_terms(total, second, None, pixels, width, o, OUTPUTS, SECOND, OPERANDS)
+    if second.weight is not None:
+        total = _add_terms(total, second, twin, pixels, width, o, OUTPUTS, SECOND, OPERANDS)
         total += read_vector(second.bias, o, OUTPUTS)
     finish(out, total, residual, pixels, o, OUTPUTS, RELU)
 
@@ -122,7 +125,11 @@ def _is_same(a: Tensor, b: Tensor) -> bool:
 
 
 def _passed(term: Any) -> Any:
-    return term and term._replace(x=planar_or_aligned(term.x), weight=fixed(term.weight))
+    return (
+        ABSENT
+        if term is None
+        else term._replace(x=planar_or_aligned(term.x), weight=fixed(term.weight))
+    )
 
 
 def _sizes(term: Any) -> tuple[int, int]:
@@ -218,7 +225,7 @@ def _input_gradient_kernel(
         c = first + tl.arange(0, BLOCK)
         total, share = _through_term(term, grad, x, dy, pixels, width, c, OUTPUTS, C, OPERANDS)
         own += share
-        if twin is not None:
+        if twin.weight is not None:
             more, share = _through_term(
                 twin, twin_grad, x, dy, pixels, width, c, OUTPUTS, C, OPERANDS
             )
@@ -226,7 +233,7 @@ def _input_gradient_kernel(
             twins += share
         write_pixels(dx, pixels, c, C, total)
     _write_gate(grad, pixels, width, own)
-    if twin is not None:
+    if twin.weight is not None:
         _write_gate(twin_grad, pixels, width, twins)
 
 
@@ -251,7 +258,7 @@ def _input_gradient(grads: list[Any], terms: list[Any], dy: Tensor, operands: st
             _passed(term._replace(x=None, bias=None)),
             Term(None, None, None, parts, grad.by_pixel),
         )
-    tensors = *map(planar_or_aligned, (dx, terms[0].x, dy)), *(*given, None, None)[:4]
+    tensors = *map(planar_or_aligned, (dx, terms[0].x, dy)), *(*given, ABSENT, ABSENT)[:4]
     sizes = height, width, outputs, channels, pixels, dot_side(channels, 64)
     launch(_input_gradient_kernel, batch * blocks, *tensors, *sizes, operands)
     return sums
