@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from scanfuse.backends.signatures import Kernels, Term
 
@@ -42,13 +43,13 @@ class Library(Kernels):
         self, like: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         """In the precision of the map `like`."""
-        tensors = self._narrowed(like, x.movedim(3, 1), _square(weight), bias)
-        return F.conv2d(*tensors, padding=tensors[1].shape[2] // 2).movedim(1, 3)
+        x, weight, bias = self._narrowed(like, x.movedim(3, 1), _square(weight), bias)
+        return F.conv2d(x, weight, bias, padding=weight.shape[2] // 2).movedim(1, 3)
 
     def _weight_gradient(self, like: Tensor, dweight: Tensor, x: Tensor, dy: Tensor) -> None:
         x, dy = self._narrowed(like, x.movedim(3, 1), dy.movedim(3, 1))
         shape = _square(dweight).shape
-        found = torch.nn.grad.conv2d_weight(x, shape, dy, padding=shape[2] // 2)
+        found = conv2d_weight(x, shape, dy, padding=shape[2] // 2)
         dweight.copy_(found.reshape(dweight.shape))
 
     def conv3x3(

@@ -44,7 +44,7 @@ def fill(y: Tensor, kernel: Callable[..., None], *arguments: object) -> None:
     """By a kernel that may point its result at other memory."""
     kernel(view := pixels(y), *arguments)
     if view.untyped_storage() is not y.untyped_storage():
-        y.set_(view.movedim(3, 1))
+        y.set_(view.movedim(3, 1))  # type: ignore[call-overload]
 
 
 @register(Kernels.fourier_forward, lambda x, weight: multiply_adds(x.shape, weight))

@@ -80,7 +80,7 @@ def _as_stage(convolution: Affine) -> Affine:
 def _constant(features: Tensor, extent: Extent, weight: Tensor, bias: Tensor) -> Tensor:
     """The lift's bias, with what the sides of an output pixel add to it."""
     (height, width), (down, across) = features.shape[2:], weight.flatten(1).T[-2:]
-    stretch = torch.sym_max(extent.height, 4 * height) / (2 * height)
+    stretch: Any = torch.sym_max(extent.height, 4 * height) / (2 * height)
     bias = torch.add(bias, down, alpha=stretch * height / extent.height)
     return torch.add(bias, across, alpha=stretch * width / extent.width)[None]
 
@@ -98,7 +98,8 @@ def _stream(features: Tensor, route: Route, weights: Head, extent: Extent) -> Te
     stages: list[Tensor] = []
     for layer in weights.layers:
         (q, kv), hidden = _split(layer), stages[0] if stages else None
-        moments = head_moments(route, features, hidden, folded(*kv), *q.shape[:2], extent)
+        heads, depth, _ = q.shape
+        moments = head_moments(route, features, hidden, folded(*kv), heads, depth, extent)
         stages.append(folded(*_through(q, moments, layer, extent.height * extent.width)))
         added, bias = _as_stage(layer.second)
         x = with_bias(torch.cat([x, _pad(added, -2)], 1), bias)
