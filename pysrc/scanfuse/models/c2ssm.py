@@ -212,5 +212,5 @@ class C2SSM(nn.Module):
                 x = decoder(reduce(torch.cat([x, skips.pop()], 1)))
             x = up(x)
         if weights := self._tail.weights(self):
-            return resample.up_then_conv(x, *weights, residual=image)
+            return resample.up_then_conv(x, weights[0], weights[1], image)
         return image + crop_or_pad(self.output_proj(self.up(x)), height, width)

@@ -60,4 +60,5 @@ def up_then_conv(x: Tensor, mix: Affine, conv: Affine, residual: Tensor) -> Tens
     if backends.wants_reference(x):
         y = conv3x3(up(x, *mix), *conv)
         return residual + crop_or_pad(y, residual.shape[2], residual.shape[3])
-    return grow(x, *in_full_precision(_fold_tail, *mix, *conv), residual)
+    weight, spread = in_full_precision(_fold_tail, *mix, *conv)
+    return grow(x, weight, spread, residual)

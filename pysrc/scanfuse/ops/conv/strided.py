@@ -71,7 +71,8 @@ def shrink(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if not route.is_reference:
         return _shrink(route, as_autocast_would(x), weight, bias)
     x = x.contiguous(memory_format=torch.channels_last)
-    return F.conv2d(x, *like(x, weight, bias), stride=2, padding=weight.shape[2] // 4)
+    weight, bias = like(x, weight, bias)
+    return F.conv2d(x, weight, bias, stride=2, padding=weight.shape[2] // 4)
 
 
 def _check_growth(
