@@ -5,6 +5,8 @@ A program takes a block of the small map's pixels and up to 128 output channels,
 registers. Neighbours come from the cache. A weight is (small map's channels, large one's, S, S).
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -177,5 +179,5 @@ def window_sums(
     large: Tensor,
 ) -> None:
     size, dspread = dweight.shape[2], None if dspread is None else dspread.movedim(0, -1)
-    settings = {"y_sum": dbias, "x_sum": dspread, "window": (size, 2 - size % 2)}
+    settings: Any = {"y_sum": dbias, "x_sum": dspread, "window": (size, 2 - size % 2)}
     add_up(*outer_sums(dweight.movedim(1, -1), small, large, operands, **settings))
