@@ -154,6 +154,7 @@ struct Reverser : ScanWorker<F, true> {
       chunk.add(kByStep, part_start(scan.rank + lane / kGroup * scan.states + n), sums);
     });
 
+    if constexpr (F == kGeneral) this->channels(kU).take(u);  // kept until now, it would spill
     float dD_of_chunk = 0.f, dbias_of_chunk = 0.f;
     SF_EACH_STEP(t) {
       ddelta[t] = (ddelta[t] * kLn2 + dx[t] * u[t]) * slope[t];
