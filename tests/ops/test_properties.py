@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import scanfuse as sf
@@ -13,6 +13,7 @@ QUICK = {
     "derandomize": True,
     "deadline": None,
     "database": None,
+    "phases": [Phase.generate],  # shrinking takes minutes in Triton's interpreter
     "suppress_health_check": list(HealthCheck),
 }
 

@@ -190,7 +190,8 @@ def head_inputs_backward(
     dfeatures: Tensor, y: Tensor, x: Tensor, sizes: Tensor, dy: Tensor
 ) -> None:
     channels, count = dfeatures.shape[3], dfeatures.shape[:3].numel()
-    dcorners, cells = dy.new_empty(*y.shape, 4 * channels), y.new_empty(*y.shape, 4)
+    dcorners = dy.new_empty(*y.shape, 4 * channels, dtype=torch.float32)  # as they are added up
+    cells = y.new_empty(*y.shape, 4)
     sides = *dy.shape[1:3], *dfeatures.shape[1:3]
     tensors = dcorners, loose(cells), loose(y), loose(x), sizes, dy
     launch(_corners_kernel, _blocks(dy), *tensors, *sides, channels, dot_side(channels, 64))
