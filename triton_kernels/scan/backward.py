@@ -222,7 +222,7 @@ def _run_back(
         write_channels(chunk, dz, (y + D * u) * dz_per_y)
     draw = draw * LN2 + dx * u
     if form.softplus:
-        if inputs.dt_weight is None:
+        if inputs.dt_weight is None or inputs.z is not None:
             raw = raw_delta(w, chunk, inputs, form)
         draw *= sigmoid(raw)
     draw, incoming = tl.where(present(chunk), draw, 0.0), tile_of(dys)
