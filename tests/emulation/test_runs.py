@@ -23,21 +23,24 @@ SMOKE = [
     "matches_float64 or any_sizes or grouped or settings or several_spans or small_gpu"
     " or output_widths",
 ]
+SLOW_IN_TRITON = "past_32_bits or same_bits_each or black_input or (test_layouts and contiguous)"
 needs_toolkit = pytest.mark.skipif(not cuda.is_possible(), reason="needs g++ and the CUDA toolkit")
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_triton_in_its_interpreter(part):
+def run_interpreted(*selection):
     pytest.importorskip("triton")
-    assert (
-        " passed"
-        in run(
-            *SHARED,
-            "--only=triton",
-            f"--part={part}/4",
-            env={"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
-        ).stdout
-    )
+    env = {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    return run(*SHARED, "--only=triton", *selection, env=env).stdout
+
+
+@pytest.mark.parametrize("part", range(6))
+def test_triton_in_its_interpreter(part):
+    assert " passed" in run_interpreted(f"--part={part}/6", "-k", f"not ({SLOW_IN_TRITON})")
+
+
+@pytest.mark.matrix
+def test_the_rest_in_tritons_interpreter():
+    assert " passed" in run_interpreted("-k", SLOW_IN_TRITON)
 
 
 def run_emulated(*selection, sanitizer=None, sources=ROOT / "csrc", check=True):
