@@ -31,7 +31,8 @@ needs_module = pytest.mark.skipif(
 
 
 def sampled(dtype=torch.float32):
-    return [Case(name, "", SHAPE, draw, True, dtype) for name, draw in samples.CALLS.items()]
+    draws = samples.CALLS | {"conv3x3 by cuDNN": lambda shape: samples.conv3x3(shape, outputs=160)}
+    return [Case(name, "", SHAPE, draw, True, dtype) for name, draw in draws.items()]
 
 
 def benchmarked():
