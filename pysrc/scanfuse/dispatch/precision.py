@@ -1,13 +1,15 @@
 """Which precision an op computes in: what plain PyTorch would use in the same place."""
 
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from scanfuse.backends.signatures import Operands, Product
+from scanfuse.dispatch.torch_private import tree_map
 
 
 def is_autocast(x: Tensor) -> bool:
@@ -61,3 +63,29 @@ def in_full_precision(function: Callable[..., Any], x: Tensor, *arguments: Any) 
     """Calls a plain PyTorch function on float32 (or float64) tensors, outside autocast."""
     with without_autocast(x):
         return function(*_cast((x, *arguments), compute_dtype(x)))
+
+
+class _Reference(threading.local):
+    widens = True
+
+
+_reference = _Reference()
+
+
+@contextlib.contextmanager
+def unwidened() -> Iterator[None]:
+    """Inside, the references follow their input's type and autocast, as a user's own plain PyTorch
+    would. That makes them fair baselines. Scans and FFTs stay in float32, as published."""
+    before, _reference.widens = _reference.widens, False
+    try:
+        yield
+    finally:
+        _reference.widens = before
+
+
+def as_reference(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    if _reference.widens:
+        return in_full_precision(function, x, *arguments)
+    if not is_autocast(x):
+        arguments = tree_map(lambda argument: like(x, argument)[0], arguments)
+    return function(x, *arguments)

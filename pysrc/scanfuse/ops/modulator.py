@@ -10,7 +10,7 @@ from scanfuse.backends.signatures import Gates, Kernels, ModulatorWeights, Term
 from scanfuse.dispatch.checks import check, check_beside, check_map, check_matrix
 from scanfuse.dispatch.gradients import gradients_like
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import as_reference
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import modulator as reference
 
@@ -112,5 +112,5 @@ def modulate(
     route = _modulator.choose(x)
     if not route.is_reference:
         return _modulator(route, x, weights, residual).y
-    y = in_full_precision(reference.modulate, x, *weights)
+    y = as_reference(reference.modulate, x, *weights)
     return (y if residual is None else y + residual).to(x.dtype)

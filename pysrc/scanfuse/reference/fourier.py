@@ -13,15 +13,16 @@ def fourier_unit(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     batch, _, height, width = x.shape
     if batch == 0:  # which the FFT libraries refuse
         return fourier_unit(F.pad(x, (0, 0, 0, 0, 0, 0, 0, 1)), weight, bias)[:0]
-    spectrum = torch.fft.rfft2(x, norm="ortho")
+    wide = torch.promote_types(x.dtype, torch.float32)
+    spectrum = torch.fft.rfft2(x.to(wide), norm="ortho")
     stacked = torch.stack([spectrum.real, spectrum.imag], 2).flatten(1, 2)
-    mixed = F.relu(conv1x1(stacked, weight, bias))
+    mixed = F.relu(conv1x1(stacked.to(x.dtype), weight, bias)).to(wide)
     spectrum = torch.complex(mixed[:, 0::2], mixed[:, 1::2])
     # FFT libraries disagree on a spectrum that is not Hermitian. This is PyTorch's CPU result.
     own_mirror = slice(0, None, width // 2 if width % 2 == 0 else width)
     edges = spectrum[..., own_mirror]
     spectrum[..., own_mirror] = (edges + edges.flip(2).roll(1, 2).conj()) / 2
-    return torch.fft.irfft2(spectrum, s=(height, width), norm="ortho")
+    return torch.fft.irfft2(spectrum, s=(height, width), norm="ortho").to(x.dtype)
 
 
 def _channel_attention(s: Tensor, weight: Tensor) -> Tensor:

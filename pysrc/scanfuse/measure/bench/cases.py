@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from scanfuse import backends
+from scanfuse.dispatch import precision
 from scanfuse.measure import samples
 from scanfuse.measure.bench import peers
 from scanfuse.measure.samples.record import Applied, Call, Shape, Workload
@@ -83,6 +84,10 @@ class Case:
                 "our scan": functools.partial(selective_scan_2d, backend=_scan_backend(device))
             }
             others.pop("mambapy", None)
+            if "mamba_ssm" in others:  # whose kernel ends each graph
+                found[f"{COMPILED}, mamba_ssm"] = plain(
+                    channels_last=True, scan=others["mamba_ssm"], compiled=True
+                )
             return found | {f"eager, {name}": plain(scan=scan) for name, scan in others.items()}
         found |= {"eager": plain(), "channels-last": plain(channels_last=True)}
         return found | {COMPILED: plain(channels_last=True, compiled=True)}
@@ -99,7 +104,8 @@ class Case:
         guest: Callable[..., Any] | None = None,
     ) -> Run:
         torch.manual_seed(0)
-        call = self.draw(shape)
+        with device:  # a 4K map takes a CPU seconds to draw
+            call = self.draw(shape)
         function = _hosted(guest, call) if guest else function
         layout = torch.channels_last if channels_last else torch.contiguous_format
 
@@ -126,6 +132,8 @@ class Case:
             with contextlib.ExitStack() as stack, torch.set_grad_enabled(self.training):
                 if backend:
                     stack.enter_context(backends.use_backend(backend))
+                if backend == backends.REFERENCE:
+                    stack.enter_context(precision.unwidened())
                 with torch.autocast(device.type, self.autocast) if self.autocast else _AS_IT_IS:
                     result = run(**tensors)
                 if not self.training:

@@ -17,7 +17,7 @@ from scanfuse.dispatch.checks import (
     check_pair,
     check_positive,
 )
-from scanfuse.dispatch.precision import in_full_precision, is_autocast
+from scanfuse.dispatch.precision import as_reference, is_autocast
 from scanfuse.ops.cluster import aggregation, diffusion
 from scanfuse.reference import cluster as reference
 from scanfuse.reference.conv import conv1x1
@@ -96,7 +96,7 @@ def cluster_aggregate(
         if scale_alpha:
             given = given._replace(alpha=given.alpha * regions.sizes(x.device, x.shape[2:], fold))
         arguments: Any = *given[: len(tensors)], heads, fold, centroids, soft
-        result, *chosen = in_full_precision(reference.cluster_aggregate, *arguments)
+        result, *chosen = as_reference(reference.cluster_aggregate, *arguments)
         return result.to(x.dtype), Assignment(*chosen)
     result, kept = aggregation.cluster_aggregate(route, given)
     if soft:
@@ -136,7 +136,7 @@ def _diffuse(
     )
     route = diffusion.cluster_diffuse.choose(weights, backend)
     if route.is_reference:
-        result = in_full_precision(reference.cluster_diffuse, weights, scores, indices, fold)
+        result = as_reference(reference.cluster_diffuse, weights, scores, indices, fold)
         return result.to(dtype)
     if indices is not None and indices.dtype == torch.int64:
         indices = indices.clamp(-1, centroids).int()
@@ -160,8 +160,8 @@ def diffuse_and_project(
     """
     if not backends.wants_reference(weights):
         dtype = torch.float32 if dtype == torch.float16 and is_autocast(weights) else dtype
-        projected = in_full_precision(_project_heads, weights, projection)
+        projected = as_reference(_project_heads, weights, projection)
         return _diffuse(projected, assignment, diffusion.check_weights(projected), dtype, None)
     apart: Any = [t if t is None else t.flatten(0, 1)[:, None] for t in (weights, *assignment)]
     joined = cluster_diffuse(apart[0], Assignment(*apart[1:])).unflatten(0, weights.shape[:2])
-    return in_full_precision(conv1x1, joined.flatten(1, 2), projection)
+    return as_reference(conv1x1, joined.flatten(1, 2), projection)

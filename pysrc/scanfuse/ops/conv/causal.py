@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import are_tensors, check, check_positive
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import as_reference
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import conv as reference
 from scanfuse.reference.paths import FORWARDS, Path
@@ -68,4 +68,4 @@ def causal_conv(
     if not route.is_reference:
         return _causal_conv(route, x, weight, bias, silu, path)
     _check(x, weight, bias, path)
-    return in_full_precision(reference.causal_conv, x, weight, bias, silu, path).to(x.dtype)
+    return as_reference(reference.causal_conv, x, weight, bias, silu, path).to(x.dtype)

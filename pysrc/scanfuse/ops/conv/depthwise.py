@@ -13,7 +13,7 @@ from scanfuse.backends.signatures import DepthwiseWeights, Kernels, Norm
 from scanfuse.dispatch.checks import are_tensors, as_affine, check, check_map, check_matrix
 from scanfuse.dispatch.gradients import gradients_like
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import as_reference
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.norm.channel import check_norm, new_norm_gradients
 from scanfuse.reference import depthwise as reference
@@ -93,7 +93,7 @@ def depthwise_silu(
     """`SiLU(depthwise(conv1×1(x)))`. The kernel is for 3×3; other sizes run in plain PyTorch."""
     route = _depthwise.choose(x)
     if route.is_reference or weight.shape[-1] != 3:
-        y = in_full_precision(reference.depthwise_silu, x, in_weight, in_bias, weight, bias)
+        y = as_reference(reference.depthwise_silu, x, in_weight, in_bias, weight, bias)
         return y.to(x.dtype)
     return _depthwise(
         route, x, DepthwiseWeights(in_weight, in_bias, weight, bias, None), Norm(), False
@@ -136,4 +136,4 @@ def gated_ffn(
         return _depthwise(route, x, weights, Norm(*affine, False, RMS_EPS), residual)
     _check(x, weights, Norm(*affine), residual)
     arguments = x, in_weight, depthwise_weight, out_weight, *affine, residual
-    return in_full_precision(reference.gated_ffn, *arguments).to(x.dtype)
+    return as_reference(reference.gated_ffn, *arguments).to(x.dtype)

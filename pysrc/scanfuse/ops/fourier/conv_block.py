@@ -17,7 +17,7 @@ from scanfuse.backends.signatures import Kernels, Term
 from scanfuse.dispatch.checks import are_tensors, check, check_map
 from scanfuse.dispatch.gradients import gradients_like, needs_grad
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import as_reference
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.conv.conv3x3 import input_gradient
 from scanfuse.ops.fourier import unit as fourier
@@ -250,4 +250,4 @@ def fft_conv_block(x: Tensor, *, backend: str | None = None, **weights: Tensor) 
     if not route.is_reference:
         return _fft_conv_block(route, x, ordered, needs_grad(x, *ordered)).y
     _check(x, ordered)
-    return in_full_precision(reference.fft_conv_block, x, *ordered).to(x.dtype)
+    return as_reference(reference.fft_conv_block, x, *ordered).to(x.dtype)

@@ -10,7 +10,7 @@ from scanfuse.backends.gpu.fourier import GpuFourier
 from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch.checks import are_tensors, check, check_map, check_matrix
 from scanfuse.dispatch.layout import matrix, new_map, pixels
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import as_reference
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import fourier as reference
 
@@ -96,4 +96,4 @@ def fourier_unit(
     if not route.is_reference:
         return _fourier_unit(route, x, weight, bias)
     _check(x, weight, bias)
-    return in_full_precision(reference.fourier_unit, x, weight, bias).to(x.dtype)
+    return as_reference(reference.fourier_unit, x, weight, bias).to(x.dtype)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels
-from scanfuse.dispatch.precision import in_full_precision, without_autocast
+from scanfuse.dispatch.precision import as_reference, without_autocast
 from scanfuse.dispatch.registry import Route
 from scanfuse.dispatch.torch_private import tree_map
 from scanfuse.ops.conv.pointwise import pointwise
@@ -146,12 +146,12 @@ def head(
         return _run(_stream, features, head_output.choose(features), weights, Extent(*size, budget))
     y, x = (torch.arange(side, device=features.device) for side in size)
     sides = torch.cat([y.new_full((1, 1), side) for side in size], 1)
-    return in_full_precision(reference.head, features, y[:, None], x, sides, weights)
+    return as_reference(reference.head, features, y[:, None], x, sides, weights)
 
 
 def head_at(features: Tensor, queries: Tensor, sizes: Tensor, weights: Head) -> Tensor:
     """(batch, 3, Q) for (batch, Q, 2) pixels of outputs of (batch, 2) sizes."""
     (y, x), weights = queries[:, None].unbind(-1), _widened(weights, features)
     if backends.wants_reference(features):
-        return in_full_precision(reference.head, features, y, x, sizes, weights)[:, :, 0]
+        return as_reference(reference.head, features, y, x, sizes, weights)[:, :, 0]
     return _run(_at, features, choose_route(features), weights, y, x, sizes)[:, :, 0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from scanfuse.backends.signatures import Kernels, Norm
 from scanfuse.dispatch.checks import check, check_map
 from scanfuse.dispatch.layout import new_map, pixels
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import as_reference
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.reference import norm as reference
 
@@ -54,5 +54,5 @@ def channel_norm(
     """LayerNorm over the channels of a map if centred, else RMS norm with a bias."""
     route, norm = _channel_norm.choose(x, prefer=prefer), Norm(weight, bias, centred, eps)
     if route.is_reference:
-        return in_full_precision(reference.channel_norm, x, *norm).to(x.dtype)
+        return as_reference(reference.channel_norm, x, *norm).to(x.dtype)
     return _channel_norm(route, x, norm)

@@ -8,7 +8,7 @@ from scanfuse.backends.signatures import GateWeights, Kernels, Norm
 from scanfuse.dispatch.checks import check, check_beside, check_map, check_matrix
 from scanfuse.dispatch.gradients import gradients_like
 from scanfuse.dispatch.layout import matrix, new_map, pixel_count, pixels
-from scanfuse.dispatch.precision import in_full_precision
+from scanfuse.dispatch.precision import as_reference
 from scanfuse.dispatch.registry import Gradients, Route, register
 from scanfuse.ops.norm.channel import check_norm
 from scanfuse.reference import norm as reference
@@ -93,6 +93,6 @@ def norm_gate(
     route = _norm_gate.choose(y)
     if route.is_reference:
         arguments = y, x, shift, *norm[:2], *gate, *out, residual, norm[2]
-        return in_full_precision(reference.norm_gate, *arguments).to(x.dtype)
+        return as_reference(reference.norm_gate, *arguments).to(x.dtype)
     weights = GateWeights(shift, *gate, *out)
     return _norm_gate(route, y, x, residual, weights, Norm(*norm[:2], True, norm[2]))
