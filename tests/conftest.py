@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from scanfuse import backends
+from scanfuse.dispatch.registry import OPS
 from scanfuse.measure.check import available_variants
 
 pytest.register_assert_rewrite("tests.support")
@@ -59,5 +60,7 @@ def variant(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def afresh():
     torch.manual_seed(0)
+    for op in OPS.values():  # as a test may change how the work is divided
+        op.replays.known.clear()

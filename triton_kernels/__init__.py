@@ -10,6 +10,7 @@ from .conv.depthwise_backward import depthwise_backward
 from .conv.depthwise_forward import depthwise_forward
 from .conv.pointwise import pointwise, pointwise_backward
 from .conv.windows import convolve, convolve_transposed, window_sums
+from .core.tiles import Launching
 from .fourier.conv_block import channel_gate, channel_gate_backward, finish_convolution
 from .fourier.unit import hermitian_step, spectral_product, spectral_weight_parts
 from .head.inputs import head_inputs, head_inputs_backward

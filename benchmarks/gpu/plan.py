@@ -10,7 +10,7 @@ from benchmarks.gpu.jobs import Job
 from benchmarks.gpu.records import Records
 
 LIBRARY = Path("build/gpu").resolve()
-TESTS = "tests/ops", "tests/models/test_golden.py", "tests/nn/test_layers.py"
+TESTS = "tests/ops", "tests/dispatch", "tests/models/test_golden.py", "tests/nn/test_layers.py"
 FAR = "offsets_past_32_bits"  # which takes 4 GiB
 GROUPS = {"scan": 50, "frame": 100, "scans": 60, "models": 40, "autocast": 50, "layers": 40}  # s
 CAPABILITY = "import torch; print('%d.%d' % torch.cuda.get_device_capability())"

@@ -13,7 +13,10 @@ import pytest
 from benchmarks.gpu.records import Records
 
 # Each new shape and layout compiles kernels anew, and time may not suffice for all of them.
-FIRST, LAST = ("matches_float64", "test_golden", "test_on_gpu", "half_precision"), "test_properties"
+FIRST, LAST = (
+    ("matches_float64", "test_golden", "test_replay", "test_on_gpu", "half_precision"),
+    "test_properties",
+)
 FAULTS = "illegal memory access", "misaligned address", "launch failure", "illegal instruction"
 FAULTS += "device-side assert", "operation not permitted when stream is capturing"
 

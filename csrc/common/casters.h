@@ -69,10 +69,15 @@ struct type_caster<scanfuse::View> {
     value = {};
     if (tensor.is_none()) return true;
     const auto& names = *scanfuse::tensor_protocol;
-    const tuple shape = tensor.attr(names.shape), stride = tensor.attr(names.stride)();
+    // A replay gives what would be asked of a tensor.
+    const tuple facts = PyTuple_Check(tensor.ptr())
+                            ? reinterpret_borrow<tuple>(tensor)
+                            : make_tuple(tensor.attr(names.data_ptr)(), tensor.attr(names.dtype),
+                                         tensor.attr(names.shape), tensor.attr(names.stride)());
+    const tuple shape = facts[2], stride = facts[3];
     if (shape.size() < 1 || shape.size() > scanfuse::View::kMaxRank) return false;
-    value.data = reinterpret_cast<char*>(tensor.attr(names.data_ptr)().cast<std::uintptr_t>());
-    value.type = scanfuse::DType(names.types[tensor.attr(names.dtype)].cast<int>());
+    value.data = reinterpret_cast<char*>(facts[0].cast<std::uintptr_t>());
+    value.type = scanfuse::DType(names.types[facts[1]].cast<int>());
     value.rank = int(shape.size());
     for (int axis = 0; axis < value.rank; ++axis) {
       value.shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));

@@ -87,7 +87,15 @@ def launch(
     limit = {"maxnreg": min(registers, 2048 // warps)} if is_cuda() else {}
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True, **limit}
     named = {name: _unpacked(argument) for name, argument in constants.items()}
-    kernel[(programs,)](*map(_unpacked, arguments), **named, **options)
+    Launching.start(kernel, programs, [*map(_unpacked, arguments)], named | options)
+
+
+class Launching:
+    """A back end puts its own `start` here, to see the launches."""
+
+    @staticmethod
+    def start(kernel: Any, programs: int, arguments: list[Any], named: dict[str, Any]) -> Any:
+        return kernel[(programs,)](*arguments, **named)
 
 
 def _unpacked(argument: Any) -> Any:

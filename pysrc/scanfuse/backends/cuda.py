@@ -9,12 +9,20 @@ from torch import Tensor
 from scanfuse.backends.gpu import GpuKernels
 from scanfuse.backends.gpu.cluster import GpuCluster
 from scanfuse.backends.gpu.scan import Jobs
+from scanfuse.backends.tape import STREAM, recording
+from scanfuse.dispatch.torch_private import raw_stream
 
 _native = importlib.import_module("scanfuse._cuda")
 
 
 def _stream(x: Tensor) -> tuple[int, int]:
-    return x.device.index, torch.cuda.current_stream(x.device).cuda_stream
+    return x.device.index, raw_stream(x.device.index)
+
+
+def _start(launch: Callable[..., None], x: Tensor, *arguments: object) -> None:
+    launch(stream := _stream(x), *arguments)
+    if recording.tape is not None:
+        recording.tape.add(launch, "layout", (stream[0], STREAM), *arguments)
 
 
 def _scan_launcher(launch: Callable[..., None], backward: bool = False) -> Callable[..., None]:
@@ -23,13 +31,13 @@ def _scan_launcher(launch: Callable[..., None], backward: bool = False) -> Calla
         scratch = (
             jobs.inputs.A.new_empty(jobs.programs, size, dtype=torch.float32) if size else None
         )
-        launch(_stream(jobs.inputs.A), scratch, jobs, *arguments)
+        _start(launch, jobs.inputs.A, scratch, jobs, *arguments)
 
     return run
 
 
 def _launcher(launch: Callable[..., None]) -> Callable[..., None]:
-    return lambda _, first, *rest: launch(_stream(first), first, *rest)
+    return lambda _, first, *rest: _start(launch, first, first, *rest)
 
 
 class CudaKernels(GpuKernels, GpuCluster):

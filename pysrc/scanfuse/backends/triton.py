@@ -8,6 +8,7 @@ from torch import Tensor
 from scanfuse.backends.gpu import GpuKernels
 from scanfuse.backends.gpu.library import Library
 from scanfuse.backends.signatures import DepthwiseWeights, Norm, Operands, Term
+from scanfuse.backends.tape import STREAM, recording
 
 if TYPE_CHECKING:  # the same package, under its name in the source tree
     import triton_kernels as launchers
@@ -16,6 +17,22 @@ else:
 
 # Of a weight. Past it the products are the limit and not memory, and cuDNN is better at those.
 LARGEST_3X3 = 64 * 64 * 9
+
+
+def _start(kernel: Any, programs: int, arguments: list[Any], named: dict[str, Any]) -> None:
+    if (tape := recording.tape) is None:
+        return _start_untaped(kernel, programs, arguments, named)
+    with tape.paused():
+        code = _start_untaped(kernel, programs, arguments, named)
+    if code is None:  # the interpreter's
+        return tape.add(kernel[(programs,)], "tensor", *arguments, **named)
+    values = [*arguments, *(named.get(p.name, p.default) for p in kernel.params[len(arguments) :])]
+    place, hooks = (programs, 1, 1, STREAM), (None, None, None)
+    tape.add(code.run, "address", *place, code.function, code.packed_metadata, *hooks, *values)
+    tape.keep(code)
+
+
+_start_untaped, launchers.Launching.start = launchers.Launching.start, _start  # type: ignore[method-assign]
 
 
 def _with_rule(launcher: Callable[..., None]) -> Callable[..., None]:

@@ -3,6 +3,7 @@
 An op is a generator whose first parameter is a back end's kernels. It checks its arguments,
 allocates its results and yields them. What follows the `yield` launches the kernels that fill
 them, and is left out for fake tensors and for an empty batch. Its first tensor is its main one.
+On a GPU its launches are replayed, so it may look at no tensor's values but those of `orders`.
 
 An op's count of multiply-adds and its gradient formula name the parameters that they need.
 """
@@ -20,8 +21,15 @@ from torch.utils.flop_counter import register_flop_formula
 from scanfuse import backends
 from scanfuse.backends.signatures import Kernels
 from scanfuse.dispatch import precision
+from scanfuse.dispatch.replay import Replays
 from scanfuse.dispatch.schema import Parameters, flatten
-from scanfuse.dispatch.torch_private import any_requires_grad, below_autograd, is_captured
+from scanfuse.dispatch.torch_private import (
+    any_requires_grad,
+    autocast_off,
+    below_autograd,
+    is_captured,
+    is_intercepted,
+)
 
 type Gradients = Sequence[Tensor | None]  # of an op's leading inputs, with groups spread out
 type Steps[**P, R] = Callable[Concatenate[Kernels, P], Iterator[R]]
@@ -76,6 +84,8 @@ class Op[**P, R]:
         self.returns = len(self.outputs.flat)
         if gradient_of is not None:
             self.returns = len(self.inputs.tensors() & gradient_of.tensors())
+        self.replays = Replays([i for i, name in enumerate(self.inputs.flat) if name == "orders"])
+        self.with_gradient: Callable[..., Any] | None = None  # takes a replay and its arguments
 
         schema = self.inputs.schema(self.returns)
         _library.define(self.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -93,11 +103,18 @@ class Op[**P, R]:
 
     def __call__(self, route: Route, *arguments: P.args, **keywords: P.kwargs) -> R:
         flat = flatten((route, *arguments))
-        if is_captured() or (torch.is_grad_enabled() and any_requires_grad(*flat)):
+        is_traced = is_captured() or bool(keywords)
+        is_tracked = is_traced or (torch.is_grad_enabled() and any_requires_grad(*flat))
+        replay = None if is_traced or is_intercepted() else self.replays.find(flat)
+        if replay and not is_tracked:
+            results = replay(*flat)
+        elif replay and self.with_gradient:
+            results = self.with_gradient(replay, *flat)
+        elif is_tracked:
             results = self.overload(*flat, **keywords)
         else:
             with below_autograd():  # whose wrapper costs a small call more than its kernel does
-                results = self.overload(*flat, **keywords)
+                results = self.overload(*flat)
         return self.result(**self.outputs.named(results)) if self.is_grouped else results
 
     def _start(self, flat: Sequence[Any]) -> tuple[Any, Iterator[R]]:
@@ -125,10 +142,10 @@ class Op[**P, R]:
         backend, _, x = flat[:3]
         if not self.kernel_optional or backend != backends.REFERENCE:
             backends.require(backend, self.kernel, x)
-        if x.is_cpu and not precision.is_autocast(x):
+        if backend == "cpu" and not precision.is_autocast(x):
             return self.run(*flat)
-        with torch.autocast(x.device.type, enabled=False), torch.cuda.device_of(x):
-            return self.run(*flat)
+        with autocast_off(), torch.cuda.device_of(x):
+            return self.replays.run(self.run, flat)
 
     def backward[**Q](
         self, kernel: Callable[..., None], multiply_adds: Callable[..., int] | None = None
@@ -194,6 +211,17 @@ def _register_formula(op: Op[..., Any], formula: Callable[..., Gradients], keep_
                 grads[i] = grad if ctx.wanted[i] else None
         return tuple(grads)
 
+    class Replayed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, replay: Callable[..., Any], *inputs: Any) -> Any:
+            setup_context(ctx, inputs, output := replay(*inputs))
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+            return None, *backward(ctx, *incoming)
+
+    op.with_gradient = Replayed.apply
     torch.library.register_autograd(
         op.overload, backward, setup_context=setup_context, lib=_library
     )

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch._C import _any_requires_grad as any_requires_grad
 from torch._C import _AutoDispatchBelowADInplaceOrView as below_autograd
 from torch._C import _current_autograd_node, _current_graph_task_id
+from torch._C import _DisableAutocast as autocast_off
+from torch._C import _get_fp32_precision_getter as fp32_precision
 from torch._C._autograd import _get_sequence_nr as next_node_number
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
@@ -24,7 +26,9 @@ __all__ = [
     "OpOverload",
     "TorchDispatchMode",
     "any_requires_grad",
+    "autocast_off",
     "below_autograd",
+    "fp32_precision",
     "next_node_number",
     "scoped_library",
     "tree_flatten",
@@ -43,6 +47,36 @@ HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pr
 def is_captured() -> bool:
     """Whether the compiler, the exporter or the tracer is recording a graph."""
     return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
+def is_intercepted() -> bool:
+    """Whether a mode or the profiler would see an op that torch dispatches."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+class PlainDispatchMode(TorchDispatchMode):
+    """One that does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def raw_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Of (shape, strides, dtype), on the current device of that type, past the dispatcher."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
 
 
 def constant[F: Callable[..., object]](function: F) -> F:

@@ -17,7 +17,7 @@ from scanfuse.dispatch.checks import (
     check_pair,
     check_positive,
 )
-from scanfuse.dispatch.precision import as_reference, is_autocast
+from scanfuse.dispatch.precision import as_reference, in_full_precision, is_autocast
 from scanfuse.ops.cluster import aggregation, diffusion
 from scanfuse.reference import cluster as reference
 from scanfuse.reference.conv import conv1x1
@@ -160,7 +160,7 @@ def diffuse_and_project(
     """
     if not backends.wants_reference(weights):
         dtype = torch.float32 if dtype == torch.float16 and is_autocast(weights) else dtype
-        projected = as_reference(_project_heads, weights, projection)
+        projected = in_full_precision(_project_heads, weights, projection)
         return _diffuse(projected, assignment, diffusion.check_weights(projected), dtype, None)
     apart: Any = [t if t is None else t.flatten(0, 1)[:, None] for t in (weights, *assignment)]
     joined = cluster_diffuse(apart[0], Assignment(*apart[1:])).unflatten(0, weights.shape[:2])
