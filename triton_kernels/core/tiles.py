@@ -90,14 +90,6 @@ def launch(
     Launching.start(kernel, programs, [*map(_unpacked, arguments)], named | options)
 
 
-class Launching:
-    """A back end puts its own `start` here, to see the launches."""
-
-    @staticmethod
-    def start(kernel: Any, programs: int, arguments: list[Any], named: dict[str, Any]) -> Any:
-        return kernel[(programs,)](*arguments, **named)
-
-
 def _unpacked(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         return strided(argument)
@@ -236,3 +228,11 @@ def softplus(x: tl.tensor) -> tl.tensor:
     tail = 0.177452406 + e * (-0.107681701 + e * (0.0440896232 + e * -0.0085392061))
     ratio = 0.999999806 + e * (-0.499974054 + e * (0.332754797 + e * (-0.244954625 + e * tail)))
     return tl.maximum(x, 0.0) + e * ratio
+
+
+class Launching:
+    """A back end puts its own `start` here, to see the launches."""
+
+    @staticmethod
+    def start(kernel: Any, programs: int, arguments: list[Any], named: dict[str, Any]) -> Any:
+        return kernel[(programs,)](*arguments, **named)

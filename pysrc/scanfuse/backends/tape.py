@@ -158,7 +158,8 @@ class Tape(torch_private.PlainDispatchMode):
             allocate = torch_private.allocator(self.device)
             return self._assign(result, self._call(allocate, "tensor", [*sizes, dtype], {}))
         results = result if isinstance(result, tuple | list) else [result]
-        self.is_faithful &= not any(isinstance(x, int | float | complex) for x in results)
+        if isinstance(result, int | float | complex) and isinstance(args[0], Tensor):
+            self.is_faithful = False
         made = {
             index: x
             for index, x in enumerate(results)
