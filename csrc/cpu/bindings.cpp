@@ -1,7 +1,7 @@
 // Compiled once per instruction set, as the module that SF_MODULE names.
 #include "common/casters.h"
 // The kernels are exported as they are declared.
-#include "cpu/core/threads.h"
+#include "cpu/core/pairs.h"
 #include "cpu/kernels.h"
 
 namespace {
@@ -26,6 +26,7 @@ PYBIND11_MODULE(SF_MODULE, module) {
   using namespace scanfuse;
   export_kernels(module);
   module.def("supported_instruction_sets", &supported_instruction_sets);
+  module.def("has_pair_dot", &has_pair_dot);
   module.def("use_torch_threads", &use_torch_threads);
   module.def("free_idle_memory", &free_idle_memory);
   module.attr("SCAN_CHUNK") = kScanChunk;

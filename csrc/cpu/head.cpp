@@ -47,16 +47,18 @@ struct Stage {
 struct Stages : std::vector<Stage> {
   i64 columns = 0;
 
-  Stages(const std::vector<View>& weights, i64 b, i64 channels)
+  Stages(const std::vector<View>& weights, i64 b, i64 channels, bool in_bfloat16)
       : std::vector<Stage>(weights.size()) {
     for (std::size_t s = 0; s < size(); ++s) {
       const View matrix = weights[s][b];
       Stage& stage = (*this)[s];
       stage.width = matrix.shape[1], stage.column = columns;
       for (int corner = 0; corner < 4; ++corner)
-        stage.corners[corner] = PackedMatrix(narrow(matrix, 0, {corner * channels, channels}));
+        stage.corners[corner] =
+            PackedMatrix(narrow(matrix, 0, {corner * channels, channels}), in_bfloat16);
       stage.vectors = read_all(narrow(matrix, 0, {4 * channels, Stage::kVectors}));
-      stage.earlier = PackedMatrix(narrow(matrix, 0, {4 * channels + Stage::kVectors, columns}));
+      stage.earlier =
+          PackedMatrix(narrow(matrix, 0, {4 * channels + Stage::kVectors, columns}), in_bfloat16);
       columns += stage.width;
     }
   }
@@ -73,19 +75,21 @@ void activate(Tile tile, i64 rows, i64 columns) {
 
 class Pass {
  public:
-  Pass(const View& features, const std::vector<View>& weights, i64 height, i64 width)
+  Pass(const View& features, const std::vector<View>& weights, i64 height, i64 width,
+       bool in_bfloat16)
       : features(features),
         weights(weights),
         rows(features.shape[1], height),
         columns(features.shape[2], width),
         channels(features.shape[3]),
         tables_per_row(ceil_div(columns.size(), kPatches)),
-        slots(rows.size() * tables_per_row, 1) {}
+        slots(rows.size() * tables_per_row, 1),
+        in_bfloat16(in_bfloat16) {}
 
   // Calls finish(slot, pixels, the last stage before any activation) for each block of item b.
   template <class Finish>
   void run(i64 b, Finish finish) const {
-    const Stages stages(weights, b, channels);
+    const Stages stages(weights, b, channels, in_bfloat16);
     slots.run([&](i64 slot, i64 begin, i64 end) {
       const Scratch cells(kPatches, channels), table(4 * kPatches, stages.columns + kLanes),
           values(kPixels, stages.columns + kLanes);
@@ -123,6 +127,7 @@ class Pass {
   const Runs rows, columns;
   const i64 channels, tables_per_row;
   const Slots slots;
+  const bool in_bfloat16;
 
  private:
   void evaluate(const Stages& stages, const Pixels& pixels, Tile table, Tile values) const {
@@ -161,8 +166,8 @@ class Pass {
 }  // namespace
 
 void head_moments(const View& moments, const View& features, const std::vector<View>& stages,
-                  i64 height, i64 width, i64) {
-  const Pass pass(features, stages, height, width);
+                  i64 height, i64 width, i64, bool in_bfloat16) {
+  const Pass pass(features, stages, height, width, in_bfloat16);
   const i64 heads = moments.shape[1], depth = moments.shape[3],
             pitch = stages.back().shape[2] / (2 * heads);
   for (i64 b = 0; b < features.shape[0]; ++b) {
@@ -199,9 +204,9 @@ void head_moments(const View& moments, const View& features, const std::vector<V
 }
 
 void head_output(const View& out, const View& features, const std::vector<View>& stages,
-                 const View& weight, const View& bias, i64) {
+                 const View& weight, const View& bias, i64, bool in_bfloat16) {
   advise_huge_pages(out);
-  const Pass pass(features, stages, out.shape[1], out.shape[2]);
+  const Pass pass(features, stages, out.shape[1], out.shape[2], in_bfloat16);
   const i64 width = weight.shape[0], colours = weight.shape[1];
   const Scratch matrix = read_all(transposed(weight)), shift = read_all(bias);
   for (i64 b = 0; b < features.shape[0]; ++b)

@@ -1,5 +1,5 @@
 // The kernels that Python calls. scanfuse.backends.signatures describes each; the ops have
-// checked the arguments.
+// checked the arguments. `in_bfloat16` rounds the operands of their products.
 #pragma once
 
 #include <vector>
@@ -18,9 +18,9 @@ struct Term {
   SF_FIELDS(x, weight, bias, by_channel, by_pixel)
 };
 SF_KERNEL(void, pointwise, const View& out, const std::vector<Term>& terms, const View& residual,
-          bool relu);
+          bool relu, bool in_bfloat16);
 SF_KERNEL(void, pointwise_backward, const std::vector<Term>& grads, const std::vector<Term>& terms,
-          const View& dy);
+          const View& dy, bool in_bfloat16);
 
 SF_KERNEL(void, conv3x3, const View& out, const View& x, const View& weight, const View& bias,
           const View& residual, bool relu, bool flipped);
@@ -46,19 +46,19 @@ struct GateWeights {
   SF_FIELDS(shift, gate_weight, gate_bias, out_weight, out_bias)
 };
 SF_KERNEL(void, norm_gate, const View& out, const View& y, const View& x, const Norm& norm,
-          const GateWeights& weights, const View& residual);
+          const GateWeights& weights, const View& residual, bool in_bfloat16);
 SF_KERNEL(void, norm_gate_backward, const View& dy, const View& dx, const Norm& dnorm,
           const GateWeights& grads, const View& y, const View& x, const Norm& norm,
-          const GateWeights& weights, const View& dout);
+          const GateWeights& weights, const View& dout, bool in_bfloat16);
 
 struct DepthwiseWeights {
   View in_weight, in_bias, depthwise, depthwise_bias, out_weight;
   SF_FIELDS(in_weight, in_bias, depthwise, depthwise_bias, out_weight)
 };
 SF_KERNEL(void, depthwise_forward, const View& out, const View& x, const Norm& norm,
-          const DepthwiseWeights& weights, bool residual);
+          const DepthwiseWeights& weights, bool residual, bool in_bfloat16);
 SF_KERNEL(void, depthwise_backward, const View& dx, const DepthwiseWeights& grads, const View& x,
-          const DepthwiseWeights& weights, const View& dy);
+          const DepthwiseWeights& weights, const View& dy, bool in_bfloat16);
 
 SF_KERNEL(void, causal_conv, const View& out, const View& x, const View& weight, const View& bias,
           const View& order, bool activated);
@@ -95,9 +95,9 @@ SF_KERNEL(void, fourier_backward, const View& dx, const View& dweight, const Vie
           const View& x, const View& weight, const View& bias, bool residual, const View& dy);
 
 SF_KERNEL(void, head_moments, const View& moments, const View& features,
-          const std::vector<View>& stages, i64 height, i64 width, i64 budget);
+          const std::vector<View>& stages, i64 height, i64 width, i64 budget, bool in_bfloat16);
 SF_KERNEL(void, head_output, const View& out, const View& features, const std::vector<View>& stages,
-          const View& weight, const View& bias, i64 budget);
+          const View& weight, const View& bias, i64 budget, bool in_bfloat16);
 
 constexpr i64 kScanChunk = 64;     // steps between the states that the forward pass keeps
 constexpr i64 kScanRowAlign = 16;  // their channels are padded alike on every instruction set

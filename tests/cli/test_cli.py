@@ -63,7 +63,7 @@ def test_a_dry_run(scanfuse):
         command = "profile", "mambasr", "--weights=mambasr-tiny", "--size=64x48", "--dry-run"
         return json.loads(scanfuse(*command, "--json", *options)[1])
 
-    one, two, mixed = counts(), counts("--batch=2"), counts("--dtype=bfloat16", "--autocast")
+    one, two, mixed = counts(), counts("--batch=2"), counts("--precision=bfloat16")
     assert two["multiply_adds"] == pytest.approx(2 * one["multiply_adds"], rel=0.05)
     assert "bfloat16" in mixed["product_flops"] and "bfloat16" not in one["product_flops"]
     assert mixed["case"] == "mambasr, 16x12 to 64x48, bfloat16 autocast, forward"
@@ -119,7 +119,7 @@ def test_what_launchers_and_schedulers_leave(scanfuse, tmp_path, monkeypatch, op
         ("profile c2ssm --set colour=3", "c2ssm has no setting colour"),
         ("profile c2ssm --dry-run --device cpu", "a dry run takes no device"),
         ("profile c2ssm --dry-run --plot a.png", "no times to plot"),
-        ("profile c2ssm --autocast", "dtype must be one of ('bfloat16', 'float16')"),
+        ("profile c2ssm --precision bfloat16 --dtype float16", "give either --precision"),
         ("profile c2ssm --device tpu", "the device tpu cannot be used"),
         ("bench scna", "op must be one of scan,"),
         ("bench --plot chart.doc", "a plot's name must end in"),

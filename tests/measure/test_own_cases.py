@@ -18,7 +18,7 @@ from tests.pictures import load
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(timing, "ENOUGH", [(2, 0.0)])
-    monkeypatch.setattr(bench, "matmul_flops", lambda device: 1e9)
+    monkeypatch.setattr(bench, "product_flops", lambda device: 1e9)
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ struct Expansion : DepthwiseLayout {
   PackedMatrix matrix;
   Scratch vectors;  // nine taps and the two biases
 
-  explicit Expansion(const DepthwiseWeights& w)
+  Expansion(const DepthwiseWeights& w, bool in_bfloat16)
       : DepthwiseLayout(w), matrix(inputs, wide), vectors(Scratch::zeros(kRows, wide)) {
     for_groups([&](Range channels, i64 column) {
       read(transposed(w.in_weight), {0, inputs}, channels, matrix.at(0, column));
@@ -49,6 +49,7 @@ struct Expansion : DepthwiseLayout {
         read(w.depthwise_bias, {0, 1}, channels, vectors.from(kDepthwiseBias, column));
       if (w.in_bias) read(w.in_bias, {0, 1}, channels, vectors.from(kInBias, column));
     });
+    if (in_bfloat16) matrix.pair();
   }
 };
 

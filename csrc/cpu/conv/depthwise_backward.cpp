@@ -10,8 +10,8 @@ namespace {
 struct Transposes {
   PackedMatrix from_out, to_input;  // (outputs, hidden) and (wide, inputs)
 
-  Transposes(const DepthwiseWeights& w, const Expansion& e)
-      : from_out(e.gated ? PackedMatrix(w.out_weight) : PackedMatrix()),
+  Transposes(const DepthwiseWeights& w, const Expansion& e, bool in_bfloat16)
+      : from_out(e.gated ? PackedMatrix(w.out_weight, in_bfloat16) : PackedMatrix()),
         to_input(e.wide, e.inputs) {
     e.for_groups([&](Range channels, i64 row) {
       for (i64 c = 0; c < e.inputs; c += kPanel) {
@@ -20,6 +20,7 @@ struct Transposes {
         std::fill(rows[channels.count], rows[padded(channels.count)], 0.f);
       }
     });
+    if (in_bfloat16) to_input.pair();
   }
 };
 
@@ -138,10 +139,10 @@ class Backward {
 }  // namespace
 
 void depthwise_backward(const View& dx, const DepthwiseWeights& grads, const View& x,
-                        const DepthwiseWeights& weights, const View& dy) {
+                        const DepthwiseWeights& weights, const View& dy, bool in_bfloat16) {
   advise_huge_pages(dx);
-  const Expansion e(weights);
-  const Transposes transposes(weights, e);
+  const Expansion e(weights, in_bfloat16);
+  const Transposes transposes(weights, e, in_bfloat16);
   const Strips strips(x, 64);
   const i64 outputs = all_columns(dy).count;
   const i64 grain = std::max<i64>(6, grain_for(3 * strips.widest() * e.wide * (e.inputs + 16)));
@@ -153,7 +154,8 @@ void depthwise_backward(const View& dx, const DepthwiseWeights& grads, const Vie
   };
   const Sums totals = parallel_sums(
       strips.count, grain,
-      {{Expansion::kRows, e.wide}, {e.inputs, e.wide}, {e.gated ? outputs : 0, e.hidden}}, run);
+      {{Expansion::kRows, e.wide}, {e.inputs, e.wide}, {e.gated ? outputs : 0, e.hidden}}, run,
+      in_bfloat16);
   write_all(grads.out_weight, totals[2]);
   const Tile total = totals[0];
   e.for_groups([&](Range channels, i64 column) {

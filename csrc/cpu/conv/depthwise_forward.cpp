@@ -25,12 +25,12 @@ void activate(Tile out, const Ring& ring, i64 y, i64 panel, i64 count, const Exp
 }  // namespace
 
 void depthwise_forward(const View& out, const View& x, const Norm& parameters,
-                       const DepthwiseWeights& weights, bool residual) {
+                       const DepthwiseWeights& weights, bool residual, bool in_bfloat16) {
   advise_huge_pages(out);
-  const Expansion e(weights);
+  const Expansion e(weights, in_bfloat16);
   const RowNorm norm(parameters);
   const PackedMatrix to_out =
-      e.gated ? PackedMatrix(transposed(weights.out_weight)) : PackedMatrix();
+      e.gated ? PackedMatrix(transposed(weights.out_weight), in_bfloat16) : PackedMatrix();
   const Strips strips(x, 64);
   const Range inputs = all_columns(x), outputs = all_columns(out);
   const bool is_large = is_beyond_cache(x);

@@ -84,7 +84,7 @@ void copy(const View& out, const View& x) {
 }
 
 void pointwise(const View& out, const std::vector<Term>& terms, const View& residual,
-               bool with_relu) {
+               bool with_relu, bool in_bfloat16) {
   if (out.data != residual.data) advise_huge_pages(out);
   const PixelBlocks blocks(out);
   const i64 inputs = total_inputs(terms), outputs = out.shape[3];
@@ -94,7 +94,8 @@ void pointwise(const View& out, const std::vector<Term>& terms, const View& resi
     else if (term.bias) bias = read_all(term.bias);
   for_shared_weights(terms, blocks, [&](i64 item, i64 first, i64 count) {
     std::vector<PackedMatrix> matrices;
-    for (const Term& term : terms) matrices.emplace_back(transposed(matrix_of(term.weight, item)));
+    for (const Term& term : terms)
+      matrices.emplace_back(transposed(matrix_of(term.weight, item)), in_bfloat16);
     const auto run = [&](i64 begin, i64 end) {
       const Scratch result(blocks.largest, outputs);
       Operand x(blocks.largest, inputs);
@@ -120,7 +121,7 @@ void pointwise(const View& out, const std::vector<Term>& terms, const View& resi
 }
 
 void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>& terms,
-                        const View& dy) {
+                        const View& dy, bool in_bfloat16) {
   const PixelBlocks blocks(dy);
   const i64 inputs = total_inputs(terms), outputs = dy.shape[3];
   std::vector<std::pair<i64, i64>> shapes;  // of each weight, and then of the bias
@@ -136,7 +137,7 @@ void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>&
   for_shared_weights(terms, blocks, [&](i64 item, i64 first, i64 count) {
     std::vector<PackedMatrix> matrices;
     for (std::size_t i = 0; i < terms.size(); ++i)
-      matrices.push_back(grads[i].x ? PackedMatrix(matrix_of(terms[i].weight, item))
+      matrices.push_back(grads[i].x ? PackedMatrix(matrix_of(terms[i].weight, item), in_bfloat16)
                                     : PackedMatrix());
     const auto run = [&](Sums& sums, i64 begin, i64 end) {
       const Scratch spare(blocks.largest, outputs), result(blocks.largest, inputs),
@@ -174,8 +175,9 @@ void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>&
         }
       });
     };
-    const Sums totals = parallel_sums(
-        count, grain_for(2 * blocks.largest * (outputs + 8) * padded(inputs)), shapes, run);
+    const Sums totals =
+        parallel_sums(count, grain_for(2 * blocks.largest * (outputs + 8) * padded(inputs)), shapes,
+                      run, in_bfloat16);
     for (std::size_t i = 0; i < terms.size(); ++i)
       write_all(matrix_of(grads[i].weight, item), totals[i]);
     dbias += totals.back();
@@ -192,11 +194,11 @@ void pointwise_backward(const std::vector<Term>& grads, const std::vector<Term>&
 }
 
 void matmul(const View& out, const View& x, const View& weight, bool add) {
-  pointwise(out, {{x, transposed(weight), {}, {}, {}}}, add ? out : View{}, false);
+  pointwise(out, {{x, transposed(weight), {}, {}, {}}}, add ? out : View{}, false, false);
 }
 
 void outer_sum(const View& out, const View& x, const View& y) {
-  pointwise_backward({{{}, out, {}, {}, {}}}, {{y, {}, {}, {}, {}}}, x);
+  pointwise_backward({{{}, out, {}, {}, {}}}, {{y, {}, {}, {}, {}}}, x, false);
 }
 
 }  // namespace scanfuse

@@ -1,6 +1,7 @@
 // The one matrix micro-kernel, for operands that are in cache.
 #pragma once
 
+#include "cpu/core/pairs.h"
 #include "cpu/core/tiles.h"
 
 namespace scanfuse {
@@ -12,6 +13,7 @@ constexpr i64 kPanel = (kRegisters == 32 ? 4 : 2) * kLanes;
 struct Left {
   const float* data;
   i64 row_stride, depth_stride;
+  bool paired = false;
 
   Left(Tile tile) : data(tile.data), row_stride(tile.pitch), depth_stride(1) {}
   static Left transposed(Tile tile) {
@@ -25,9 +27,10 @@ struct Left {
 struct Right {
   const float* data;
   i64 pitch, panel_stride;
+  bool paired;  // whether it holds bfloat16 pairs of rows
 
-  Right(Tile tile, i64 panel_stride = kPanel)
-      : data(tile.data), pitch(tile.pitch), panel_stride(panel_stride) {}
+  Right(Tile tile, i64 panel_stride = kPanel, bool paired = false)
+      : data(tile.data), pitch(tile.pitch), panel_stride(panel_stride), paired(paired) {}
 };
 
 // A (depth, columns) matrix with each panel contiguous, for weights that serve many products.
@@ -35,10 +38,21 @@ class PackedMatrix {
  public:
   PackedMatrix() = default;
   PackedMatrix(i64 depth, i64 columns)
-      : depth_(depth), panels_(ceil_div(columns, kPanel) * depth, std::min(columns, kPanel)) {}
-  explicit PackedMatrix(const View& matrix) : PackedMatrix(matrix.shape[0], matrix.shape[1]) {
+      : depth_(depth),
+        columns_(columns),
+        panels_(ceil_div(columns, kPanel) * depth, std::min(columns, kPanel)) {}
+  explicit PackedMatrix(const View& matrix, bool in_bfloat16 = false)
+      : PackedMatrix(matrix.shape[0], matrix.shape[1]) {
     for (i64 c = 0; c < matrix.shape[1]; c += kPanel)
       read(matrix, all_rows(matrix), block(c, kPanel, matrix.shape[1]), at(0, c));
+    if (in_bfloat16) pair();
+  }
+
+  // Makes its products bfloat16 ones. They then start from its first row.
+  void pair() {
+    for (i64 c = 0; c < columns_; c += kPanel)
+      pair_rows(at(0, c), at(0, c), depth_, std::min(kPanel, columns_ - c));
+    paired_ = true;
   }
 
   // Valid up to the end of that column's panel.
@@ -47,12 +61,15 @@ class PackedMatrix {
   }
 
   // The matrix from a row and from a panel's first column.
-  Right from(i64 row, i64 column = 0) const { return {at(row, column), depth_ * panels_.pitch}; }
+  Right from(i64 row, i64 column = 0) const {
+    return {at(row, column), depth_ * panels_.pitch, paired_};
+  }
   operator Right() const { return from(0); }
 
  private:
-  i64 depth_ = 0;
+  i64 depth_ = 0, columns_ = 0;
   Scratch panels_;
+  bool paired_ = false;
 };
 
 // The `start` of a product that adds a bias and some rows of a residual, either of which may be
@@ -68,7 +85,7 @@ inline Tile starting_point(Tile out, const View& residual, Range rows, const flo
 }
 
 // out = start + left @ right, over `columns` padded to whole vectors. `start` may be `out`, or
-// null.
+// null. If `right` is paired, so is `left`, or else it is a plain tile.
 void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start = {},
           Lookahead* ahead = nullptr);
 

@@ -8,7 +8,8 @@ namespace scanfuse {
 // Terms go to the tile itself, which is set aside now and then, so that rounding errors stay small.
 class LongSum : public Scratch {
  public:
-  LongSum(i64 rows, i64 columns) : Scratch(zeros(rows, columns)), rows_(rows), columns_(columns) {}
+  LongSum(i64 rows, i64 columns, bool in_bfloat16 = false)
+      : Scratch(zeros(rows, columns)), rows_(rows), columns_(columns), in_bfloat16_(in_bfloat16) {}
 
   // Follows terms that the caller has added itself.
   void count(i64 terms);
@@ -23,10 +24,11 @@ class LongSum : public Scratch {
   LongSum& finish();
 
  private:
-  void add_waiting();
+  void multiply(Tile left, Tile right, i64 terms, Lookahead* ahead);
 
   i64 rows_, columns_, terms_ = 0, waiting_ = 0;
-  Scratch earlier_, waiting_left_, waiting_right_;
+  bool in_bfloat16_;  // the operands of `add_products`
+  Scratch earlier_, waiting_left_, waiting_right_, left_pairs_, right_pairs_;
 };
 
 using Sums = std::vector<LongSum>;
@@ -38,6 +40,7 @@ inline void add(Sums& sums, const Sums& more) {
 // A parallel_for in which each thread adds to sums of its own, of these (rows, columns). Returns
 // their totals.
 Sums parallel_sums(i64 count, i64 grain, const std::vector<std::pair<i64, i64>>& shapes,
-                   const std::function<void(Sums& sums, i64 begin, i64 end)>& body);
+                   const std::function<void(Sums& sums, i64 begin, i64 end)>& body,
+                   bool in_bfloat16 = false);
 
 }  // namespace scanfuse

@@ -14,13 +14,14 @@ struct Inputs {
   const PackedMatrix to_gate;
   const Scratch shift, gate_bias;
 
-  Inputs(const View& y, const View& x, const Norm& norm, const GateWeights& weights)
+  Inputs(const View& y, const View& x, const Norm& norm, const GateWeights& weights,
+         bool in_bfloat16)
       : y(y),
         x(x),
         narrow(all_columns(x)),
         wide(all_columns(y)),
         norm(norm),
-        to_gate(transposed(weights.gate_weight)),
+        to_gate(transposed(weights.gate_weight), in_bfloat16),
         shift(read_all(weights.shift)),
         gate_bias(read_all(weights.gate_bias)) {}
 
@@ -40,12 +41,12 @@ struct Inputs {
 }  // namespace
 
 void norm_gate(const View& out, const View& y, const View& x, const Norm& norm,
-               const GateWeights& weights, const View& residual) {
+               const GateWeights& weights, const View& residual, bool in_bfloat16) {
   advise_huge_pages(out);
   const PixelBlocks blocks(y);
-  const Inputs in(y, x, norm, weights);
+  const Inputs in(y, x, norm, weights, in_bfloat16);
   const i64 inputs = in.narrow.count, wide = in.wide.count, outputs = out.shape[3];
-  const PackedMatrix to_out(transposed(weights.out_weight));
+  const PackedMatrix to_out(transposed(weights.out_weight), in_bfloat16);
   const Scratch out_bias = read_all(weights.out_bias);
   const auto run = [&](i64 begin, i64 end) {
     const Scratch spare(blocks.largest, std::max(inputs, outputs)), normed(blocks.largest, wide),
@@ -71,13 +72,14 @@ void norm_gate(const View& out, const View& y, const View& x, const Norm& norm,
 
 void norm_gate_backward(const View& dy, const View& dx, const Norm& dnorm, const GateWeights& grads,
                         const View& y, const View& x, const Norm& norm, const GateWeights& weights,
-                        const View& dout) {
+                        const View& dout, bool in_bfloat16) {
   advise_huge_pages(dy), advise_huge_pages(dx);
   const PixelBlocks blocks(y);
-  const Inputs in(y, x, norm, weights);
+  const Inputs in(y, x, norm, weights, in_bfloat16);
   const i64 inputs = in.narrow.count, wide = in.wide.count, outputs = dout.shape[3],
             most = blocks.largest;
-  const PackedMatrix from_out(weights.out_weight), from_gate(weights.gate_weight);
+  const PackedMatrix from_out(weights.out_weight, in_bfloat16),
+      from_gate(weights.gate_weight, in_bfloat16);
   enum { kShift, kGateWeight, kGateBias, kOutWeight, kOutBias, kNorm };
   const auto run = [&](Sums& sums, i64 begin, i64 end) {
     const Scratch spare(most, inputs), incoming(most, outputs), unit(most, wide),
@@ -113,7 +115,8 @@ void norm_gate_backward(const View& dy, const View& dx, const Norm& dnorm, const
   };
   const Sums totals = parallel_sums(
       blocks.count, grain_for(3 * most * wide * (inputs + outputs)),
-      {{1, wide}, {wide, inputs}, {1, wide}, {outputs, wide}, {1, outputs}, {2, wide}}, run);
+      {{1, wide}, {wide, inputs}, {1, wide}, {outputs, wide}, {1, outputs}, {2, wide}}, run,
+      in_bfloat16);
   const View* targets[] = {&grads.shift,      &grads.gate_weight, &grads.gate_bias,
                            &grads.out_weight, &grads.out_bias,    &dnorm.weight};
   for (int i = kShift; i <= kNorm; ++i) write_all(*targets[i], totals[i]);

@@ -46,13 +46,28 @@ class Backward : ScanWorker {
     for (i64 i = 0; i < chunks_held; ++i) sums.emplace_back(plan, steps);
   }
 
-  void begin_pass(i64 job, i64 pass, i64 part) {
-    start(job, pass, part);
+  // What the span adds to the gradient of the state before it: C·dy, decayed back to there.
+  void summarise(ScanPlan::Task task, i64 pass, Tile summaries) {
+    start(task, pass);
+    const Range chunks = plan.chunks_of(span);
+    for (i64 chunk = chunks.first; span > 0 && chunk < chunks.end(); ++chunk) {
+      const Rows rows = read_chunk(chunk);
+      for (i64 c = own.first; c < own.end(); c += kStrip)
+        summarise_strip(chunk, rows, block(c, kStrip, own.end()),
+                        summary(summaries, span).from(0, c - own.first));
+    }
+  }
+
+  void begin_pass(ScanPlan::Task task, i64 pass, Tile summaries = {}) {
+    start(task, pass);
     read_state(grads.dlast, carry);
+    for (i64 later = plan.spans - 1; later > span; --later) fold(carry, summary(summaries, later));
     read_state(plan.in.initial, initial);
   }
 
-  void end_pass() const { write_state(grads.out.initial, carry); }
+  void end_pass() const {
+    if (span == 0) write_state(grads.out.initial, carry);
+  }
 
   void run_chunk(i64 chunk) {
     const Rows rows = read_chunk(chunk);
@@ -81,6 +96,32 @@ class Backward : ScanWorker {
 
  private:
   using Field = ScanParameters::Field;
+
+  void summarise_strip(i64 chunk, Rows rows, Range strip, Tile total) {
+    read_strip(rows, strip);
+    read(of(grads.dy), rows, strip, dy);
+    look_ahead(rows, strip, chunk + 1, {&grads.dy}, ceil_div(strip.count, kLanes) * plan.states);
+    const Tile time = delta, dy = this->dy, Cs = C, rates = parameter(Field::A, strip.first),
+               scales = parameter(Field::C_scale, strip.first);
+    for (i64 c = 0; c < strip.count; c += kLanes) {
+      const Vec before = load(total[plan.states] + c);
+      Vec within{};
+      for (i64 t = 0; t < rows.count; ++t) {
+        within += plan.softplus ? softplus(load(time[t] + c)) : load(time[t] + c);
+        store(time[t] + c, before + within);
+        if (plan.in.z) store(dy[t] + c, load(dy[t] + c) * silu(load(z[t] + c)));
+      }
+      store(total[plan.states] + c, before + within);
+      for (i64 n = 0; n < plan.states; ++n) {
+        ahead.request();
+        const Vec rate = load(rates[n] + c);
+        Vec sum{};
+        for (i64 t = 0; t < rows.count; ++t)
+          sum += exp2(rate * load(time[t] + c)) * (Cs[t][n] * load(dy[t] + c));
+        add_to(total[n] + c, plan.scaled ? sum * load(scales[n] + c) : sum);
+      }
+    }
+  }
 
   void run_strip(i64 chunk, Rows rows, Range strip, Tile dr) {
     const i64 count = rows.count;
@@ -242,7 +283,7 @@ void run_whole_sequences(const ScanPlan& plan, const Gradients& grads,
     Backward worker(plan, grads, dparameters[slot], 1);
     for (i64 job = begin; job < end; ++job)
       for (i64 pass = 0; pass < plan.passes; ++pass) {
-        worker.begin_pass(job, pass, 0);
+        worker.begin_pass({job, 0, 0}, pass);
         for (i64 chunk = plan.chunks - 1; chunk >= 0; --chunk)
           worker.run_chunk(chunk), worker.write_sums(chunk);
         worker.end_pass();
@@ -250,37 +291,48 @@ void run_whole_sequences(const ScanPlan& plan, const Gradients& grads,
   });
 }
 
-// Workers share a sequence's channels, and add up their sums after each segment of it.
+// A team of workers shares a span's channels, and adds up its sums after each segment of it.
 void run_shared_sequences(const ScanPlan& plan, const Gradients& grads,
                           std::vector<ScanParameters>& dparameters) {
+  const i64 teams = plan.jobs * plan.spans, longest = ceil_div(plan.chunks, plan.spans);
   std::vector<Backward> workers;
-  for (i64 job = 0; job < plan.jobs; ++job) dparameters.emplace_back(grads.out);
-  for (i64 task = 0; task < plan.jobs * plan.parts; ++task)
-    workers.emplace_back(plan, grads, dparameters[task / plan.parts],
-                         std::min(kSegment, plan.chunks));
-  for (i64 pass = 0; pass < plan.passes; ++pass)
-    for (i64 top = plan.chunks; top > 0; top -= kSegment) {
-      const i64 bottom = std::max<i64>(0, top - kSegment);
-      parallel_for(i64(workers.size()), 1, [&](i64 begin, i64 end) {
-        for (i64 task = begin; task < end; ++task) {
-          if (top == plan.chunks)
-            workers[task].begin_pass(task / plan.parts, pass, task % plan.parts);
-          for (i64 chunk = top - 1; chunk >= bottom; --chunk) workers[task].run_chunk(chunk);
-          if (bottom == 0) workers[task].end_pass();
-        }
+  for (i64 team = 0; team < teams; ++team) dparameters.emplace_back(grads.out);
+  for (i64 task = 0; task < plan.tasks(); ++task)
+    workers.emplace_back(plan, grads, dparameters[task / plan.parts], std::min(kSegment, longest));
+  const auto each = [](i64 count, auto body) {
+    parallel_for(count, 1, [&](i64 begin, i64 end) {
+      for (i64 i = begin; i < end; ++i) body(i);
+    });
+  };
+  for (i64 pass = 0; pass < plan.passes; ++pass) {
+    const Scratch summaries = plan.new_summaries();
+    if (plan.spans > 1)
+      each(plan.tasks(), [&](i64 i) { workers[i].summarise(plan.task(i), pass, summaries); });
+    for (i64 done = 0; done < longest; done += kSegment) {
+      const i64 count = std::min(kSegment, longest - done);
+      const auto chunk_of = [&](i64 team, i64 step) {  // or -1 past the span's first
+        const Range chunks = plan.chunks_of(team % plan.spans);
+        return done + step < chunks.count ? chunks.end() - 1 - done - step : -1;
+      };
+      each(plan.tasks(), [&](i64 i) {
+        if (done == 0) workers[i].begin_pass(plan.task(i), pass, summaries);
+        for (i64 step = 0; step < count; ++step)
+          if (const i64 chunk = chunk_of(i / plan.parts, step); chunk >= 0)
+            workers[i].run_chunk(chunk);
+        if (done + count == longest) workers[i].end_pass();
       });
-      parallel_for(plan.jobs * (top - bottom), 1, [&](i64 begin, i64 end) {
-        for (i64 i = begin; i < end; ++i) {
-          Backward* team = &workers[i / (top - bottom) * plan.parts];
-          const i64 chunk = bottom + i % (top - bottom);
-          for (i64 part = 1; part < plan.parts; ++part) {
-            team->sums_of(chunk).dr += team[part].sums_of(chunk).dr;
-            team->sums_of(chunk).dBC += team[part].sums_of(chunk).dBC;
-          }
-          team->write_sums(chunk);
+      each(teams * count, [&](i64 i) {
+        Backward* team = &workers[i / count * plan.parts];
+        const i64 chunk = chunk_of(i / count, i % count);
+        if (chunk < 0) return;
+        for (i64 part = 1; part < plan.parts; ++part) {
+          team->sums_of(chunk).dr += team[part].sums_of(chunk).dr;
+          team->sums_of(chunk).dBC += team[part].sums_of(chunk).dBC;
         }
+        team->write_sums(chunk);
       });
     }
+  }
 }
 
 }  // namespace
@@ -288,12 +340,13 @@ void run_shared_sequences(const ScanPlan& plan, const Gradients& grads,
 void scan_backward(const ScanTensors& inputs, const Walk& walk, bool softplus, const View& saved,
                    const View& dy, const View& dlast, const ScanTensors& out) {
   for (const View* gradient : {&out.u, &out.delta, &out.z}) advise_huge_pages(*gradient);
-  const ScanPlan plan(inputs, walk, softplus, saved);
+  const ScanPlan plan(inputs, walk, softplus, saved, [](i64) { return 1.3; });
   Gradients grads{dy, dlast, out, {}};
   if (inputs.dt_weight)
     for (i64 k = 0; k < plan.directions; ++k) grads.dt_weights.emplace_back(inputs.dt_weight[k]);
   std::vector<ScanParameters> dparameters;
-  (plan.parts == 1 ? run_whole_sequences : run_shared_sequences)(plan, grads, dparameters);
+  (plan.tasks() == plan.jobs ? run_whole_sequences : run_shared_sequences)(plan, grads,
+                                                                           dparameters);
   for (std::size_t i = 1; i < dparameters.size(); ++i)
     dparameters[0].values += dparameters[i].values;
   dparameters[0].write_tensors();

@@ -1,4 +1,9 @@
 // The scan's forward pass; scan.h says how the work is divided.
+//
+// Each span is first scanned from zero. Then what its true first state gives is added, for as long
+// as any of that is left.
+#include <cmath>
+
 #include "cpu/scan/scan.h"
 
 namespace scanfuse {
@@ -6,28 +11,67 @@ namespace {
 
 constexpr int kStateBlock = kRegisters == 32 ? 8 : 4;
 
+constexpr float kFaded = 0x1p36f;   // a state that has shrunk by this much is below any rounding
+constexpr i64 kFadingChunks = 256;  // that this takes, as published models are initialised
+
 class Forward : ScanWorker {
  public:
-  Forward(const ScanPlan& plan, const View& out, const View& last)
-      : ScanWorker(plan), out(out), last(last), state(plan.states, plan.channels) {}
+  Forward(const ScanPlan& plan, const View& out, const View& last, Tile summaries)
+      : ScanWorker(plan),
+        out(out),
+        last(last),
+        summaries(summaries),
+        state(plan.states, plan.channels) {}
 
-  void run(i64 job, i64 pass, i64 part) {
-    start(job, pass, part);
-    read_state(plan.in.initial, state);
-    for (i64 chunk = 0; chunk < plan.chunks; ++chunk) {
-      if (plan.saved && chunk > 0) {
-        const Tile saved = plan.saved_state(b, k, chunk).from(0, own.first);
-        for_vectors(plan.states, own.count,
-                    [&](i64 n, i64 c) { store(saved[n] + c, load(state[n] + c)); });
-      }
-      const Rows rows = read_chunk(chunk);
-      for (i64 c = own.first; c < own.end(); c += kStrip)
-        run_strip(chunk, rows, block(c, kStrip, own.end()));
-    }
-    write_state(last, state);
+  void run(ScanPlan::Task task, i64 pass) {
+    start(task, pass);
+    read_state(span == 0 ? plan.in.initial : View{}, state);
+    const Range chunks = plan.chunks_of(span);
+    elapsed = plan.spans > 1 ? summary(summaries, span)[plan.states] : nullptr;
+    if (elapsed) std::fill_n(elapsed, padded(own.count), 0.f);
+    for (i64 chunk = chunks.first; chunk < chunks.end(); ++chunk) run_chunk(chunk);
+    if (elapsed) copy_tile(summary(summaries, span), state, plan.states, own.count);
+    else write_state(last, state);
+  }
+
+  void add_inherited(ScanPlan::Task task, i64 pass) {
+    start(task, pass);
+    if (span == 0) return;
+    is_driven = first_pass = false;
+    const Scratch inherited(plan.states, own.count);
+    copy_tile(inherited, summary(summaries, 0), plan.states, own.count);
+    for (i64 earlier = 1; earlier < span; ++earlier) fold(inherited, summary(summaries, earlier));
+    copy_tile(state, inherited, plan.states, own.count);
+    const Range chunks = plan.chunks_of(span);
+    for (i64 chunk = chunks.first; chunk < chunks.end() && !has_faded(inherited); ++chunk)
+      run_chunk(chunk);
+    if (span < plan.spans - 1) return;
+    fold(inherited, summary(summaries, span));
+    write_state(last, inherited);
   }
 
  private:
+  // Without the softplus Δ may be negative, and the state may grow again. A NaN never fades.
+  bool has_faded(Tile from) const {
+    Vec left{};
+    for_vectors(plan.states, own.count, [&](i64 n, i64 c) {
+      left += abs(load(state[n] + c)) * kFaded - abs(load(from[n] + c)) <= 0 ? Vec{} : splat(1.f);
+    });
+    return plan.softplus && sum_lanes(left)[0] == 0;
+  }
+
+  void run_chunk(i64 chunk) {
+    if (plan.saved && chunk > 0) {
+      const Tile saved = plan.saved_state(b, k, chunk).from(0, own.first);
+      for_vectors(plan.states, own.count, [&](i64 n, i64 c) {
+        store(saved[n] + c, load(state[n] + c) + (is_driven ? Vec{} : load(saved[n] + c)));
+      });
+    }
+    const Rows rows = read_chunk(chunk);
+    for (i64 c = own.first; c < own.end(); c += kStrip)
+      run_strip(chunk, rows, block(c, kStrip, own.end()));
+  }
+
   void run_strip(i64 chunk, Rows rows, Range strip) {
     read_strip(rows, strip);
     look_ahead(rows, strip, chunk + 1, {&out},
@@ -35,6 +79,7 @@ class Forward : ScanWorker {
     const Tile u = this->u, delta = this->delta, y = this->y, z = this->z;
     const float* D = parameter(ScanParameters::D, strip.first).data;
     const bool with_softplus = plan.softplus;
+    if (!is_driven) this->u.clear();
     for_vectors(rows.count, strip.count, [&](i64 t, i64 c) {
       const Vec step = with_softplus ? softplus(load(delta[t] + c)) : load(delta[t] + c),
                 input = load(u[t] + c);
@@ -42,6 +87,7 @@ class Forward : ScanWorker {
       store(y[t] + c, load(D + c) * input);
       store(u[t] + c, step * input);
     });
+    if (elapsed) add_rows(elapsed + (strip.first - own.first), delta, rows.count, strip.count);
     for (i64 c = 0; c < strip.count; c += kLanes)
       for_state_blocks<kStateBlock>(0, plan.states, [&](auto size, i64 n) {
         if (plan.scaled) recur<size(), true>(rows.count, strip.first, c, n);
@@ -84,7 +130,10 @@ class Forward : ScanWorker {
   }
 
   const View &out, &last;
+  const Tile summaries;
   Scratch state;
+  float* elapsed = nullptr;  // where ΣΔ goes
+  bool is_driven = true;     // else u counts as zero
 };
 
 }  // namespace
@@ -93,13 +142,23 @@ void scan_forward(const ScanTensors& inputs, const Walk& walk, bool softplus, co
                   const View& last, const View& saved) {
   advise_huge_pages(y);
   advise_huge_pages(saved);
-  const ScanPlan plan(inputs, walk, softplus, saved);
-  parallel_for(plan.jobs * plan.parts, plan.parts > 1 ? 1 : plan.grain(1), [&](i64 begin, i64 end) {
-    Forward worker(plan, y, last);
-    for (i64 task = begin; task < end; ++task)
-      for (i64 pass = 0; pass < plan.passes; ++pass)
-        worker.run(task / plan.parts, pass, task % plan.parts);
+  const ScanPlan plan(inputs, walk, softplus, saved, [&](i64 chunks) {
+    if (y.type != DType::f32) return HUGE_VAL;  // which would be rounded twice
+    return 1 + (softplus ? std::min(1., double(kFadingChunks) / chunks) : 1);
   });
+  const Scratch summaries = plan.new_summaries();
+  const auto for_tasks = [&](auto step, Range passes) {
+    const i64 grain = plan.tasks() > plan.jobs ? 1 : plan.grain(1);
+    parallel_for(plan.tasks(), grain, [&](i64 begin, i64 end) {
+      Forward worker(plan, y, last, summaries);
+      for (i64 task = begin; task < end; ++task)
+        for (i64 pass = passes.first; pass < passes.end(); ++pass)
+          (worker.*step)(plan.task(task), pass);
+    });
+  };
+  if (plan.spans == 1) return for_tasks(&Forward::run, {0, plan.passes});
+  for (i64 pass = 0; pass < plan.passes; ++pass)
+    for_tasks(&Forward::run, {pass, 1}), for_tasks(&Forward::add_inherited, {pass, 1});
 }
 
 }  // namespace scanfuse

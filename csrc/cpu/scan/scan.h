@@ -3,6 +3,9 @@
 // Channels lie on the lanes and time is walked in order. A worker owns some channels of one
 // sequence. It gathers a chunk of steps into tiles, a strip of channels at a time, makes Δ there,
 // and runs the recurrence with a block of states in registers and B and C broadcast.
+//
+// Where threads outnumber those shares, time is cut into spans too. The recurrence is linear, so a
+// span is summed up by what it adds to a state of zero, and by its ΣΔ.
 #pragma once
 
 #include "cpu/core/activations.h"
@@ -12,6 +15,7 @@
 namespace scanfuse {
 
 constexpr i64 kStrip = 64;
+constexpr i64 kShortestSpan = 4;  // chunks
 
 // Per direction, a matrix with a column per channel: the parameters, or their gradients.
 class ScanParameters {
@@ -75,9 +79,12 @@ struct ScanPlan {
   const i64 passes;  // directions that must run one after another, as they add to the same rows
   const i64 jobs;    // sets of passes that are independent
   i64 parts = 1;     // shares into which the threads cut the channels
+  i64 spans = 1;     // and time
   ScanParameters parameters;
 
-  ScanPlan(const ScanTensors& in, const Walk& walk, bool softplus, const View& saved)
+  // `penalty` gives the factor by which the work grows with spans of that many chunks.
+  ScanPlan(const ScanTensors& in, const Walk& walk, bool softplus, const View& saved,
+           const std::function<double(i64)>& penalty)
       : in(in),
         walk(walk),
         softplus(softplus),
@@ -96,13 +103,35 @@ struct ScanPlan {
         parameters(in) {
     parameters.read_tensors();
     // Each share gathers B and C for itself, which costs about half a vector's work.
-    const i64 vectors = ceil_div(channels, kLanes),
-              threads = std::min(thread_count(), ceil_div(jobs * vectors, grain(vectors)));
-    const auto time = [&](i64 shares) {
-      return ceil_div(jobs * shares, threads) * (2 * ceil_div(vectors, shares) + 1);
+    const i64 vectors = ceil_div(channels, kLanes), pieces = vectors * std::max<i64>(chunks, 1),
+              threads = std::min(thread_count(), ceil_div(jobs * pieces, grain(pieces)));
+    const auto time = [&](i64 shares, i64 cuts) {
+      return ceil_div(jobs * shares * cuts, threads) * (2 * ceil_div(vectors, shares) + 1) *
+             (cuts == 1 ? 1 : penalty(chunks / cuts) / cuts);
     };
-    for (i64 shares = 2; shares <= std::min(vectors, threads); ++shares)
-      if (10 * time(shares) < 9 * time(parts)) parts = shares;
+    for (const bool with_spans : {false, true})
+      for (i64 shares = 1; shares <= std::min(vectors, threads); ++shares) {
+        const i64 cuts =
+            with_spans ? std::min(threads / (jobs * shares), chunks / kShortestSpan) : 1;
+        if (cuts > 0 && time(shares, cuts) < 0.95 * time(parts, spans))
+          parts = shares, spans = cuts;
+      }
+  }
+
+  struct Task {
+    i64 job, span, part;
+  };
+  i64 tasks() const { return jobs * spans * parts; }
+  Task task(i64 i) const { return {i / parts / spans, i / parts % spans, i % parts}; }
+
+  Range chunks_of(i64 span) const {
+    const i64 first = chunks * span / spans;
+    return {first, chunks * (span + 1) / spans - first};
+  }
+
+  // For each job and span, a row per state and then one for ΣΔ.
+  Scratch new_summaries() const {
+    return Scratch::zeros(spans > 1 ? jobs * spans * (states + 1) : 0, channels);
   }
 
   // The fewest tasks worth a thread, where a job is cut into `shares` tasks.
@@ -163,11 +192,26 @@ class ScanWorker {
         y(steps, kStrip),
         z(plan.in.z ? steps : 0, kStrip) {}
 
-  void start(i64 job, i64 pass, i64 part) {
+  void start(ScanPlan::Task task, i64 pass) {
+    job = task.job, span = task.span;
     b = plan.summed ? job : job / plan.directions;
     k = plan.summed ? pass : job % plan.directions;
-    own = plan.share(part);
+    own = plan.share(task.part);
     first_pass = pass == 0;
+  }
+
+  // This worker's columns.
+  Tile summary(Tile summaries, i64 of_span) const {
+    return summaries.from((job * plan.spans + of_span) * (plan.states + 1), own.first);
+  }
+
+  // Takes a state, or its gradient, through a span.
+  void fold(Tile state, Tile summary) const {
+    const Tile rates = parameter(ScanParameters::A, own.first);
+    for_vectors(plan.states, own.count, [&](i64 n, i64 c) {
+      const Vec decay = exp2(load(rates[n] + c) * load(summary[plan.states] + c));
+      store(state[n] + c, decay * load(state[n] + c) + load(summary[n] + c));
+    });
   }
 
   View of(const View& tensor) const { return tensor[b][k]; }
@@ -233,7 +277,7 @@ class ScanWorker {
 
   const ScanPlan& plan;
   const i64 steps;
-  i64 b = 0, k = 0;
+  i64 job = 0, span = 0, b = 0, k = 0;
   Range own{};
   bool first_pass = true;
   Scratch r, B, C, u, delta, y, z;

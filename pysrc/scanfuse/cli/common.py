@@ -15,6 +15,7 @@ import typer
 from scanfuse.runtime import processes
 from scanfuse.runtime.tables import printable, table
 
+Precision = Annotated[str, typer.Option(help="float32; or bfloat16 or float16, under autocast.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, ... [default: a GPU if any]")]
 Plot = Annotated[Path | None, typer.Option(help="Draw a chart to this .png, .svg or .pdf file.")]

@@ -77,7 +77,7 @@ def bench(
     seed: int = 0,
     match: Annotated[str, Option(help="Keep the cases whose names contain this.")] = "",
     compiled: Annotated[
-        bool, Option("--compile/--no-compile", help="Time torch.compile too.")
+        bool, Option("--compile/--no-compile", help="Time the compiled and exported baselines too.")
     ] = True,
     max_seconds: Annotated[
         float, Option(min=0, help="Skip baselines that would take longer.")
@@ -110,6 +110,5 @@ def bench(
     if plot and shapes and len(shapes) > 1:
         plots.curves(report.curves(), "input values", f"{op}, on {report.hardware}", plot)
     elif plot:
-        plots.speedups(
-            {r.case: r.speedup for r in report.results if r.speedup > 0}, report.hardware, plot
-        )
+        ratios = {r.case: (r.speedup, r.strongest) for r in report.results if r.strongest}
+        plots.speedups(ratios, report.hardware, plot)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from scanfuse import checkpoints, training
 from scanfuse.cli import common
-from scanfuse.cli.common import Device, Json, ModelName, Scale, Settings, Size, say
+from scanfuse.cli.common import Device, Json, ModelName, Precision, Scale, Settings, Size, say
 from scanfuse.inference import enhance, evaluation
 
 Source = Annotated[Path, Argument(metavar="SRC", help="An image, or a folder of them.")]
@@ -43,6 +43,7 @@ def upscale(
     scale: Scale = None,
     size: Size = None,
     weights: Weights = checkpoints.TINY,
+    precision: Precision = "float32",
     device: Device = None,
     force: Force = False,
     as_json: Json = False,
@@ -50,7 +51,14 @@ def upscale(
     """Enlarge images with MambaSR, by --scale or to --size."""
     sides = common.parse_size(size)
     outcome = enhance.upscale(
-        source, output, scale, sides, weights=str(weights), device=device, force=force
+        source,
+        output,
+        scale,
+        sides,
+        weights=str(weights),
+        precision=precision,
+        device=device,
+        force=force,
     )
     _report(outcome, as_json)
 
@@ -59,12 +67,18 @@ def restore(
     source: Source,
     output: Destination,
     weights: Weights = None,
+    precision: Precision = "float32",
     device: Device = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Restore images with C²SSM."""
-    _report(enhance.restore(source, output, weights=weights, device=device, force=force), as_json)
+    _report(
+        enhance.restore(
+            source, output, weights=weights, precision=precision, device=device, force=force
+        ),
+        as_json,
+    )
 
 
 def train(
@@ -146,6 +160,7 @@ def evaluate(
     jpeg: Jpeg = None,
     chroma: Chroma = "420",
     seed: int = 0,
+    precision: Precision = "float32",
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -160,6 +175,7 @@ def evaluate(
         jpeg=jpeg,
         chroma=chroma,
         seed=seed,
+        precision=precision,
         device=device,
     )
     if as_json:

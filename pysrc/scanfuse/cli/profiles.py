@@ -90,10 +90,8 @@ def profile(
     train: Annotated[bool, Option("--train", help="Run the backward pass too.")] = False,
     depth: Annotated[int, Option(min=1, help="How many parts of a layer's name count.")] = 1,
     batch: Annotated[int, Option(min=1, help="How many copies of the image run at once.")] = 1,
-    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
-    autocast: Annotated[
-        bool, Option("--autocast", help="Keep float32 weights, and autocast to --dtype.")
-    ] = False,
+    precision: common.Precision = "float32",
+    dtype: Annotated[str, Option(help="Of the weights and the input themselves.")] = "float32",
     dry_run: Annotated[
         bool, Option("--dry-run", help="Count what a GPU would do, on any machine.")
     ] = False,
@@ -108,6 +106,10 @@ def profile(
     if dry_run and plot and len(jobs) == 1:
         raise ValueError("a dry run has no times to plot: give several sizes to plot its memory")
     options: dict[str, Any] = {"weights": weights, "train": train, "depth": depth, "batch": batch}
+    autocast = precision != "float32"
+    if autocast and dtype != "float32":
+        raise ValueError("give either --precision, which keeps float32 weights, or --dtype")
+    dtype = precision if autocast else dtype
     options |= {"dtype": dtype, "autocast": autocast, "dry_run": dry_run, "device": device}
     runs = []
     for (variant, config), size in jobs:

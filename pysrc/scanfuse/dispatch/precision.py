@@ -11,6 +11,15 @@ from torch import Tensor
 from scanfuse.backends.signatures import Operands, Product
 from scanfuse.dispatch.torch_private import tree_map
 
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def mixed(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+    """Autocast, unless the precision is "float32"."""
+    if precision == "float32":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, PRECISIONS[precision])
+
 
 def is_autocast(x: Tensor) -> bool:
     device = "cpu" if x.is_cpu else x.device.type

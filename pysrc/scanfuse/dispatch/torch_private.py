@@ -191,5 +191,9 @@ def as_no_view(y: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_view(y, y.shape)
 
 
+def sequential_scan(step: Callable[..., Any], state: Tensor, inputs: Any) -> Any:
+    return torch._higher_order_ops.scan(step, state, inputs)
+
+
 def associative_scan(combine: Callable[..., Any], values: Any, axis: int, mode: str) -> Any:
     return torch._higher_order_ops.associative_scan(combine, values, axis, combine_mode=mode)

@@ -14,6 +14,8 @@ from scanfuse import checkpoints
 from scanfuse.data import images
 from scanfuse.data.files import PathLike, check_replaceable
 from scanfuse.data.images import Picture
+from scanfuse.dispatch.checks import check_choice
+from scanfuse.dispatch.precision import PRECISIONS
 from scanfuse.inference.footprint import Size
 from scanfuse.inference.jobs import Job, plan
 from scanfuse.inference.running import Weights, check_fits, model_from, run_model
@@ -49,21 +51,21 @@ def _reduced(size: Size, output: Size) -> Size:
     return min(size[0], output[0]), min(size[1], output[1])
 
 
-def _resize(model: Model, image: Tensor, size: Size) -> Tensor:
+def _resize(model: Model, image: Tensor, size: Size, precision: str) -> Tensor:
     """The model samples at points, so an axis that shrinks is filtered down first."""
     sides = image.shape[2], image.shape[3]
     if (reduced := _reduced(sides, size)) != sides:
         image = images.bicubic(image, reduced).clamp_(0, 1)
         if reduced == size:
             return image
-    return run_model(model, image, size)
+    return run_model(model, image, size, precision)
 
 
-def _enhance(model: Model, picture: Picture, size: Size) -> Picture:
+def _enhance(model: Model, picture: Picture, size: Size, precision: str) -> Picture:
     if not picture.has_alpha:
-        return picture.with_pixels(_resize(model, picture.rgb(), size))
+        return picture.with_pixels(_resize(model, picture.rgb(), size, precision))
     alpha = picture.alpha()
-    result = _resize(model, _fill_hidden(picture.rgb(), alpha > 0), size)
+    result = _resize(model, _fill_hidden(picture.rgb(), alpha > 0), size, precision)
     return picture.with_pixels(result, images.bicubic(alpha, size))
 
 
@@ -89,7 +91,12 @@ def _write(picture: Picture, target: Path, file_format: str) -> None:
 
 
 def _run(
-    model: Model, jobs: Sequence[Job], force: bool, resize: Callable[[Size], Size], label: str
+    model: Model,
+    jobs: Sequence[Job],
+    force: bool,
+    resize: Callable[[Size], Size],
+    precision: str,
+    label: str,
 ) -> list[Exception | None]:
     results: list[Any] = []  # per job: a write under way, then an error or None
 
@@ -101,7 +108,9 @@ def _run(
             kind = images.check_writable(
                 picture, size, job.target, picture.file_format if own else None
             )
-            return writer.submit(_write, _enhance(model, picture, size), job.target, kind)
+            return writer.submit(
+                _write, _enhance(model, picture, size, precision), job.target, kind
+            )
 
     def settle() -> None:
         if results and isinstance(results[-1], Future):
@@ -128,11 +137,17 @@ def _without_frames(error: BaseException | None) -> BaseException | None:
 
 
 def _process(
-    model: Model, source: Path, destination: PathLike, force: bool, resize: Callable[[Size], Size]
+    model: Model,
+    source: Path,
+    destination: PathLike,
+    force: bool,
+    resize: Callable[[Size], Size],
+    precision: str,
 ) -> Outcome:
+    check_choice("precision", precision, tuple(PRECISIONS))
     jobs, outcome = plan(source, destination), Outcome()
     processes.wait_for_all()  # each must have seen the folder before any changes it
-    errors = _run(model, processes.share(jobs), force, resize, source.name)
+    errors = _run(model, processes.share(jobs), force, resize, precision, source.name)
     reasons = processes.gather([None if error is None else str(error) for error in errors])
     for job, reason in zip(jobs, reasons, strict=True):
         for path, target in job.names:
@@ -152,6 +167,7 @@ def upscale(
     size: Size | None = None,
     *,
     weights: Weights = checkpoints.TINY,
+    precision: str = "float32",
     device: Device = None,
     force: bool = False,
     distributed: bool | None = None,
@@ -159,7 +175,8 @@ def upscale(
     """Enlarges an image file, or a folder of them, by `scale` or to `size`, which is (H, W).
 
     A single file that fails raises. In a folder the others are still done, and the result names it.
-    An existing file is replaced only with `force`.
+    An existing file is replaced only with `force`. A `precision` of "bfloat16" or "float16" runs
+    the model under autocast.
 
     `distributed` shares the files among the processes, which must all make this call. That is the
     default under torchrun, unless the caller has started a process group.
@@ -169,7 +186,12 @@ def upscale(
     model = model_from(weights, device, "mambasr")
     with processes.joined(device, distributed):
         return _process(
-            model, Path(source), destination, force, lambda s: output_size(s, scale, size)
+            model,
+            Path(source),
+            destination,
+            force,
+            lambda s: output_size(s, scale, size),
+            precision,
         )
 
 
@@ -178,6 +200,7 @@ def restore(
     destination: PathLike,
     *,
     weights: Weights | None = None,
+    precision: str = "float32",
     device: Device = None,
     force: bool = False,
     distributed: bool | None = None,
@@ -191,4 +214,4 @@ def restore(
     device = processes.pick_device(device)
     model = model_from(weights, device, "c2ssm")
     with processes.joined(device, distributed):
-        return _process(model, Path(source), destination, force, lambda size: size)
+        return _process(model, Path(source), destination, force, lambda size: size, precision)

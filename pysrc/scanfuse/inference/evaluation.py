@@ -15,6 +15,8 @@ from scanfuse.data.files import PathLike
 from scanfuse.data.matching import Pair, refuse
 from scanfuse.data.metrics import SSIM_WINDOW, Protocol
 from scanfuse.data.pairs import common_folder, describe, find_pairs
+from scanfuse.dispatch.checks import check_choice
+from scanfuse.dispatch.precision import PRECISIONS
 from scanfuse.inference.footprint import Size
 from scanfuse.inference.running import Weights, check_fits, model_from, run_model
 from scanfuse.models import MambaSR, Model
@@ -89,8 +91,10 @@ class Scorer:
     scale: float | None
     degradation: Degradation
     seed: int
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
+        check_choice("precision", self.precision, tuple(PRECISIONS))
         if self.scale is not None and not 1 <= self.scale < math.inf:
             raise ValueError(f"scale must be at least 1, got {self.scale}")
         if self.seed < 0:
@@ -119,7 +123,10 @@ class Scorer:
             draw = np.random.default_rng([self.seed, number])
             planes = self.degradation(image[:, :1] if source.is_gray else image, draw)
             image = source.with_pixels(planes).rgb()
-        results = run_model(self.model, image, output), images.bicubic(image, output)
+        results = (
+            run_model(self.model, image, output, self.precision),
+            images.bicubic(image, output),
+        )
         ours, plain = (protocol.scores(target.with_pixels(r).rgb(), reference) for r in results)
         name, partner = pair.target.relative_to(self.folder), str(pair.input or "")
         return ImageScores(str(name), str(protocol), ours, plain, partner or None)
@@ -162,6 +169,7 @@ def evaluate(
     jpeg: Amount = None,
     chroma: str = "420",
     seed: int = 0,
+    precision: str = "float32",
     device: Device = None,
     distributed: bool | None = None,
 ) -> Evaluation:
@@ -173,11 +181,11 @@ def evaluate(
         scale: for MambaSR. It chooses among a set's inputs; if none has it, they are made.
         blur, noise, jpeg, chroma: degrade the inputs, with draws from `seed`. An amount is a
             number or "LOW-HIGH", and may end in "@CHANCE".
-        distributed: as for `upscale`.
+        precision, distributed: as for `upscale`.
     """
     device, degradation = processes.pick_device(device), Degradation(blur, noise, jpeg, chroma)
     model = model_from(weights, device)
     pairs = find_pairs(data, inputs, scale if isinstance(model, MambaSR) else None, "test")
-    scorer = Scorer(model, pairs, scale, degradation, seed)
+    scorer = Scorer(model, pairs, scale, degradation, seed, precision)
     with processes.joined(device, distributed):
         return scorer()

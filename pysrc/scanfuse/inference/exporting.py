@@ -7,6 +7,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,25 +48,24 @@ def _inputs(model: nn.Module, shape: tuple[int, ...]) -> dict[str, Tensor]:
     return {"image": image} | ({"size": size} if isinstance(model, _ToSize) else {})
 
 
-def _serialised(model: nn.Module) -> bytes:
-    inputs = _inputs(model, TRACED_SHAPE)
-    shapes = [{0: "batch", 2: "height", 3: "width"}, None][: len(inputs)]
+def serialised(model: Any, *arguments: Tensor, **options: Any) -> bytes:
+    """The file that `torch.onnx.export` makes of a module or a program."""
     logging.disable(logging.WARNING)  # the exporter lists what it skips, such as torchvision's ops
     try:
         with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                model,
-                tuple(inputs.values()),
-                dynamic_shapes=shapes,
-                output_names=["output"],
-                verbose=False,
-            )
+            program = torch.onnx.export(model, arguments, verbose=False, **options)
     finally:
         logging.disable(logging.NOTSET)
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     return program.model_proto.SerializeToString()
+
+
+def _serialised(model: nn.Module) -> bytes:
+    inputs = _inputs(model, TRACED_SHAPE)
+    shapes = [{0: "batch", 2: "height", 3: "width"}, None][: len(inputs)]
+    return serialised(model, *inputs.values(), dynamic_shapes=shapes, output_names=["output"])
 
 
 @torch.no_grad()

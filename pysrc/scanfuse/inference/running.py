@@ -10,6 +10,7 @@ from torch import Tensor
 from scanfuse import checkpoints
 from scanfuse.data.files import PathLike
 from scanfuse.dispatch.checks import check_choice
+from scanfuse.dispatch.precision import mixed
 from scanfuse.inference import footprint
 from scanfuse.inference.footprint import Size
 from scanfuse.models import MODELS, MambaSR, Model, name_of
@@ -45,11 +46,11 @@ def check_fits(model: Model, size: Size, output: Size) -> None:
     memory.require(footprint.estimate(model, size, output), next(model.parameters()).device, job)
 
 
-def run_model(model: Model, image: Tensor, size: Size) -> Tensor:
+def run_model(model: Model, image: Tensor, size: Size, precision: str = "float32") -> Tensor:
     """In eval mode, on the model's device."""
     image, training = image.to(next(model.parameters())), model.training
     try:
-        with torch.no_grad():
+        with torch.no_grad(), mixed(image.device, precision):
             model.eval()
             result = model(image, size=size) if isinstance(model, MambaSR) else model(image)
     finally:

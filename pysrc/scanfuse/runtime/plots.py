@@ -45,16 +45,17 @@ def training(log: Sequence[Mapping[str, float]], path: PathLike) -> None:
             right.set_ylabel("validation PSNR (dB)", color="C1")
 
 
-def speedups(ratios: Mapping[str, float], title: str, path: PathLike) -> None:
+def speedups(ratios: Mapping[str, tuple[float, str]], title: str, path: PathLike) -> None:
+    """Each with the name of the baseline that it is over."""
     with chart(path, 1.2 + 0.25 * len(ratios)) as axes:
         bars = axes.barh(
-            list(ratios), [r - 1 for r in ratios.values()], left=1, color=INK, log=True
+            list(ratios), [r - 1 for r, _ in ratios.values()], left=1, color=INK, log=True
         )
-        axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios.values()], padding=3)
+        axes.bar_label(bars, [f"{r:.1f}× {name}" for r, name in ratios.values()], padding=3)
         axes.axvline(1, color=FAINT)
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.xaxis.set_minor_formatter("")
-        axes.margins(x=0.1, y=0.01)
+        axes.margins(x=0.45, y=0.01)
         axes.invert_yaxis()
         axes.set_xlabel("speed beside the fastest baseline")
         axes.figure.suptitle(title)

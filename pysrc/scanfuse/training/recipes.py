@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from scanfuse.data.degradations import Amount, Degradation
 from scanfuse.dispatch.checks import check_choice, check_positive
-
-PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+from scanfuse.dispatch.precision import PRECISIONS
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from scanfuse.dispatch.precision import mixed
 from scanfuse.models import Model
 from scanfuse.runtime import processes
 from scanfuse.runtime.progress import track
-from scanfuse.training.recipes import PRECISIONS, Recipe
+from scanfuse.training.recipes import Recipe
 from scanfuse.training.run_folder import Log
 from scanfuse.training.samples import Sample
 
@@ -42,8 +43,8 @@ class Stepper:
         began = time.perf_counter()
         batch = {name: t.to(self.device, non_blocking=True) for name, t in next(batches).items()}
         self.waited += time.perf_counter() - began
-        target, dtype = batch.pop("target"), PRECISIONS[self.recipe.precision]
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+        target = batch.pop("target")
+        with mixed(self.device, self.recipe.precision):
             result = self.network(**batch)
         loss = self.recipe.loss(result, target) / self.recipe.accumulate
         self.scaler.scale(loss).backward()

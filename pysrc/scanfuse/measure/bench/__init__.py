@@ -13,7 +13,7 @@ from scanfuse.measure import info
 from scanfuse.measure.bench.cases import OURS, Case, standard_cases
 from scanfuse.measure.bench.own import own_case
 from scanfuse.measure.bench.sweep import sweep_cases
-from scanfuse.measure.bench.timing import Timing, matmul_flops, time_case
+from scanfuse.measure.bench.timing import STEADY, Timing, product_flops, time_case
 from scanfuse.runtime import memory, processes
 from scanfuse.runtime.plots import Point
 from scanfuse.runtime.progress import track
@@ -31,7 +31,8 @@ class Result:
     shape: tuple[int, ...]
     timings: list[Timing]
     speedup: float  # over the fastest baseline that ran
-    flops_per_update: float  # of a scan: the FLOPs of torch.mm in the time of one state update
+    flops_per_update: float  # of a scan: the best product's FLOPs in the time of one state update
+    strongest: str | None = None  # that baseline
 
 
 @dataclass
@@ -44,17 +45,16 @@ class Report:
 
     @classmethod
     def on(cls, device: torch.device) -> "Report":
-        return cls(info.describe(device), info.versions(), matmul_flops(device) / 1e9)
+        return cls(info.describe(device), info.versions(), product_flops(device) / 1e9)
 
     def add(self, case: Case, device: torch.device, max_seconds: float, compiled: bool) -> None:
         timings = time_case(case, device, max_seconds, compiled)
-        ratios = [t.ratio for t in timings if t.runs and not t.name.startswith(NOT_BASELINES)]
+        baselines = (t for t in timings if t.runs and not t.name.startswith(NOT_BASELINES))
+        speedup, name = min(((t.ratio, t.name) for t in baselines), default=(math.nan, None))
         updates = math.prod(case.shape) * case.states or math.nan
         per_update = timings[0].seconds * self.matmul_gflops * 1e9 / updates
         self.results.append(
-            Result(
-                case.op, str(case), case.shape, timings, min(ratios, default=math.nan), per_update
-            )
+            Result(case.op, str(case), case.shape, timings, speedup, per_update, name)
         )
         if speedups := [r.speedup for r in self.results if r.op == case.op and r.speedup > 0]:
             self.geometric_means[case.op] = statistics.geometric_mean(speedups)
@@ -65,7 +65,7 @@ class Report:
             for number, t in enumerate(result.timings):
                 figures = [
                     f"{t.seconds * 1e3:,.2f} ms",
-                    f"±{t.spread:.0%}",
+                    f"±{t.spread:.0%}" + ", unsteady" * (t.spread >= STEADY),
                     memory.spell(t.peak_bytes),
                 ]
                 cells = (
@@ -94,7 +94,7 @@ class Report:
         return (
             f"Geometric mean of the speed-up over the fastest baseline: {means or 'none ran'}.\n"
             f"Medians of interleaved runs on {self.hardware} "
-            f"(torch.mm: {self.matmul_gflops:.0f} GFLOP/s); {versions}."
+            f"(best float32 product: {self.matmul_gflops:.0f} GFLOP/s); {versions}."
         )
 
 
@@ -112,7 +112,7 @@ def bench(
 
     Args:
         match: keeps the cases whose names contain it.
-        compiled: whether torch.compile is among the baselines. A sweep leaves it out.
+        compiled: whether the compiled and exported baselines run. A sweep leaves them out.
         max_seconds: a baseline that would take longer is skipped.
     """
     device = processes.pick_device(device)
@@ -147,7 +147,7 @@ def benchmark(
         train: whether the backward pass is timed too.
         contenders: your own functions or modules, by name. Each is called as our layer is, or
             with our op's tensors in order.
-        compiled: whether torch.compile is among the baselines.
+        compiled: whether the compiled and exported baselines run.
         max_seconds: a baseline that would take longer is skipped.
         settings: arguments of the op or the layer, such as `d_state=8`.
     """

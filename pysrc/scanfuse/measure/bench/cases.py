@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from scanfuse import backends
 from scanfuse.dispatch import precision
 from scanfuse.measure import samples
-from scanfuse.measure.bench import peers
+from scanfuse.measure.bench import peers, runtimes
 from scanfuse.measure.samples.record import Applied, Call, Shape, Workload
 from scanfuse.models import C2SSM, MambaSR
 from scanfuse.models.mambasr import output_size
@@ -27,7 +27,9 @@ _AS_IT_IS = contextlib.nullcontext()
 
 
 def is_compiled(contender: str) -> bool:
-    return COMPILED in contender or peers.ASSOCIATIVE in contender
+    """Whether it takes seconds or minutes to get ready for a shape."""
+    names = COMPILED, peers.ASSOCIATIVE, peers.SEQUENTIAL, runtimes.OPENVINO, runtimes.ONNX_RUNTIME
+    return any(name in contender for name in names)
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Case:
                 n: entry(function=peers.as_1d(f)) for n, f in peers.scans(device).items()
             }
         plain = functools.partial(entry, backend=backends.REFERENCE)
+        exports = {} if self.training or device.type != "cpu" else self._exports()
         if self.op in ("ss2d", "mambasr"):  # a loop over time cannot be compiled
             others = peers.pipelines(device) | {
                 "our scan": functools.partial(selective_scan_2d, backend=_scan_backend(device))
@@ -88,9 +91,27 @@ class Case:
                 found[f"{COMPILED}, mamba_ssm"] = plain(
                     channels_last=True, scan=others["mamba_ssm"], compiled=True
                 )
-            return found | {f"eager, {name}": plain(scan=scan) for name, scan in others.items()}
+            found |= {f"eager, {name}": plain(scan=scan) for name, scan in others.items()}
+            return found | exports
         found |= {"eager": plain(), "channels-last": plain(channels_last=True)}
-        return found | {COMPILED: plain(channels_last=True, compiled=True)}
+        return found | {COMPILED: plain(channels_last=True, compiled=True)} | exports
+
+    def _exports(self) -> dict[str, Callable[[Shape], Run]]:
+        @functools.cache
+        def export(shape: Shape) -> tuple[bytes, list[Any]]:
+            torch.manual_seed(0)
+            call = self.draw(shape)
+            tensors = {name: tensor.contiguous() for name, tensor in call.tensors.items()}
+            module = call.function
+            if not isinstance(module, nn.Module):
+                raise TypeError("only a layer or a model is exported")
+            graph = runtimes.exported(module.eval(), tensors, self.op in ("cluster", "c2ssm"))
+            return graph, [tensor.numpy() for tensor in tensors.values()]
+
+        def prepare(start: runtimes.Runtime, shape: Shape) -> Run:
+            return start(*export(shape), torch.bfloat16 in (self.dtype, self.autocast))
+
+        return {name: functools.partial(prepare, f) for name, f in runtimes.installed().items()}
 
     def _prepare(
         self,

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scanfuse.dispatch.torch_private import associative_scan
+from scanfuse.dispatch.torch_private import associative_scan, sequential_scan
 from scanfuse.reference import scan as reference
 
 Scan = Callable[..., Tensor]  # of (u, delta, A, B, C, D, z, delta_bias), with a softplus
-ASSOCIATIVE = "compiled associative_scan"
+ASSOCIATIVE, SEQUENTIAL = "compiled associative_scan", "compiled scan"
 
 
 def _loop(*arguments: Any) -> Tensor:
@@ -54,6 +54,35 @@ def associative(
     return y if z is None else y * F.silu(z)
 
 
+def sequential(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Any, bias: Tensor
+) -> Tensor:
+    """torch's own loop over time, whose step inductor makes one kernel of."""
+    groups = B.shape[1]
+    rates = A.unflatten(0, (groups, -1))
+
+    def step(h: Tensor, now: list[Tensor]) -> tuple[Tensor, Tensor]:
+        dt, x, b, c = now
+        h = torch.exp(dt[..., None] * rates) * h + (dt * x)[..., None] * b[:, :, None]
+        return h, (h * c[:, :, None]).sum(3)
+
+    grouped = (t.unflatten(1, (groups, -1)) for t in (F.softplus(delta + bias[:, None]), u))
+    steps = [t.permute(3, 0, 1, 2).contiguous() for t in (*grouped, B, C)]
+    _, y = sequential_scan(step, u.new_zeros(u.shape[0], *rates.shape), steps)
+    y = y.flatten(2).permute(1, 2, 0) + D[:, None] * u
+    return y if z is None else y * F.silu(z)
+
+
+def _compiled_form(device: torch.device) -> tuple[str, Scan]:
+    return (ASSOCIATIVE, associative) if device.type == "cuda" else (SEQUENTIAL, sequential)
+
+
+def _compiled(function: Scan) -> Scan:
+    """The compiler is imported at the first call."""
+    made = functools.cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))
+    return lambda *arguments, **named: made()(*arguments, **named)
+
+
 def _mamba_ssm(*arguments: Any) -> Tensor:
     interface = importlib.import_module("mamba_ssm.ops.selective_scan_interface")
     return interface.selective_scan_fn(*arguments, delta_softplus=True)
@@ -68,8 +97,8 @@ def scans(device: torch.device) -> dict[str, Scan]:
     found: dict[str, Scan] = {"loop": _loop}
     if _installed("mambapy"):
         found["mambapy"] = _mambapy
-    if device.type == "cuda":
-        found[ASSOCIATIVE] = torch.compile(associative, dynamic=False, fullgraph=True)
+    name, form = _compiled_form(device)
+    found[name] = _compiled(form)
     if device.type == "cuda" and _installed("mamba_ssm"):
         found["mamba_ssm"] = _mamba_ssm
     return found
@@ -135,9 +164,8 @@ def pipelines(device: torch.device) -> dict[str, Callable[..., Tensor]]:
     found: dict[str, Callable[..., Tensor]] = {
         name: functools.partial(four_copies, scan) for name, scan in scans(device).items()
     }
-    if ASSOCIATIVE in found:  # the copies and the projections are compiled with it
-        whole = functools.partial(four_copies, associative)
-        found[ASSOCIATIVE] = torch.compile(whole, dynamic=False, fullgraph=True)
+    name, form = _compiled_form(device)
+    found[name] = _compiled(functools.partial(four_copies, form))  # with its copies and projections
     files = [name for name in ("csm_triton", "vmamba") if _installed(name)]
     if device.type == "cuda" and files and _installed("selective_scan_cuda_oflex"):
         cross = importlib.import_module(files[0])

@@ -11,10 +11,13 @@ from dataclasses import dataclass, field
 import torch
 
 from scanfuse.measure.bench.cases import COMPILED, OURS, Case, Run, is_compiled
+from scanfuse.measure.bench.runtimes import ONNX_RUNTIME, OPENVINO
 from scanfuse.measure.samples import Shape
+from scanfuse.ops.conv.pointwise import pointwise
 from scanfuse.runtime import memory, processes
 
 ENOUGH = (3, 15.0), (7, 1.0), (30, 0.0)  # rounds, once they have taken that many seconds
+STEADY, PATIENCE = 0.15, 4  # a larger spread gets up to that many times the rounds
 
 
 @dataclass
@@ -68,10 +71,11 @@ def _why_too_large(
 
 def why_skipped(case: Case, name: str, device: torch.device, limit: float) -> str | None:
     contenders = case.contenders(device)
-    if name == COMPILED:  # which would compile each smaller map
-        return _why_too_large(contenders["channels-last"], case.shape, device, 3 * limit)
-    if is_compiled(name):  # a scan, which is left to run out of the GPU's memory
-        return None
+    if is_compiled(name):  # which would compile each smaller map
+        if device.type == "cuda" and name != COMPILED:  # it is left to run out of the GPU's memory
+            return None
+        like = next(n for n in ("channels-last", "loop", "eager, loop") if n in contenders)
+        return _why_too_large(contenders[like], case.shape, device, 3 * limit)
     if not name.startswith(OURS):
         return _why_too_large(contenders[name], case.shape, device, limit)
     needed = 16 * math.prod(case.shape)
@@ -92,6 +96,15 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
+def _take_turns(runs: dict[str, Run], timings: dict[str, Timing], device: torch.device) -> None:
+    began = time.perf_counter()
+    for done in itertools.count():
+        if any(done >= rounds and time.perf_counter() - began >= s for rounds, s in ENOUGH):
+            return
+        for name, run in runs.items():
+            timings[name].runs.append(seconds_of(run, device))
+
+
 def time_case(case: Case, device: torch.device, limit: float, compiled: bool) -> list[Timing]:
     """A contender that fails is skipped with its error, unless it is the first."""
     every = case.contenders(device)
@@ -107,29 +120,31 @@ def time_case(case: Case, device: torch.device, limit: float, compiled: bool) ->
                 if timing.skipped:
                     continue
                 run = prepare(case.shape)
-                run()
+                if name not in (OPENVINO, ONNX_RUNTIME):  # which keep their first run's memory
+                    run()
                 timing.peak_bytes, runs[name] = cost(run, device)[1], run
             except Exception as error:
                 if name == OURS and not isinstance(error, torch.OutOfMemoryError):
                     raise
                 timing.skipped = first_line(error)
-        began = time.perf_counter()
-        for done in itertools.count():
-            if any(done >= rounds and time.perf_counter() - began >= s for rounds, s in ENOUGH):
+        ran = [timings[name] for name in runs]
+        for _ in range(PATIENCE):
+            _take_turns(runs, timings, device)
+            for timing in ran:
+                low, timing.seconds, high = statistics.quantiles(timing.runs, method="inclusive")
+                timing.spread = (high - low) / 2 / timing.seconds
+                timing.ratio = timing.seconds / timings[OURS].seconds
+            if all(timing.spread < STEADY for timing in ran):
                 break
-            for name, run in runs.items():
-                timings[name].runs.append(seconds_of(run, device))
-    for timing in (timings[name] for name in runs):
-        low, timing.seconds, high = statistics.quantiles(timing.runs, method="inclusive")
-        timing.spread = (high - low) / 2 / timing.seconds
-        timing.ratio = timing.seconds / timings[OURS].seconds
     return list(timings.values())
 
 
-def matmul_flops(device: torch.device) -> float:
-    """The rate of a large float32 `torch.mm`."""
+@torch.no_grad()
+def product_flops(device: torch.device) -> float:
+    """The best rate of a float32 product: `torch.mm`'s, or on a CPU our 1×1 convolution's."""
     a = torch.rand(2048, 2048, device=device)
-    out = torch.empty_like(a)
-    return (
-        2 * len(a) ** 3 / min(seconds_of(lambda: torch.mm(a, a, out=out), device) for _ in range(4))
-    )
+    out, x = torch.empty_like(a), a.view(1, 128, 128, 256).movedim(3, 1)
+    products: list[tuple[int, Run]] = [(2 * 2048**3, lambda: torch.mm(a, a, out=out))]
+    if device.type == "cpu":
+        products.append((2 * 256 * a.numel(), lambda: pointwise(x, a[:256, :256])))
+    return max(flops / seconds_of(run, device) for flops, run in products for _ in range(5))

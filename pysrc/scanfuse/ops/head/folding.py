@@ -133,6 +133,8 @@ def _run(
     is_gpu = backends.has_kernel(route.backend, Kernels.stage_gelu.__name__)
     if is_gpu and weights.layers[0].k_norm[0].shape[2] > DEEPEST:
         route, is_gpu = route._replace(backend=backends.REFERENCE), False
+    if features.dtype == torch.bfloat16 and not is_gpu:
+        route = route._replace(autocast=route.autocast or features.dtype)
     with without_autocast(features):
         return form(features if is_gpu else features.float(), route, weights, *rest)
 
