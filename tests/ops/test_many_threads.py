@@ -60,12 +60,15 @@ def test_an_early_value_reaches_the_later_spans(on_cpu, value):
 @pytest.mark.parametrize("name", ["c2ssm", "mambasr"])
 @torch.no_grad()
 def test_every_kernel_at_4k_has_jobs_for_64_threads(on_cpu, name, monkeypatch):
-    """The kernels are lent a pool that notes their jobs and runs none."""
+    """The kernels are lent a pool that notes their jobs and does not run them."""
     whole, most, running = ctypes.c_int64, {}, []
+    body_type = ctypes.CFUNCTYPE(None, whole, whole, ctypes.c_void_p)
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, whole, whole, whole, ctypes.c_void_p, ctypes.c_void_p)
-    def parallel_for(begin, end, grain, *_):
+    @ctypes.CFUNCTYPE(ctypes.c_int, whole, whole, whole, body_type, ctypes.c_void_p)
+    def parallel_for(begin, end, grain, body, context):
         most[running[-1]] = max(most[running[-1]], -(-(end - begin) // grain))
+        if end - begin == 1:  # which may share out its own work
+            body(begin, end, context)
         return 0
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint32))

@@ -6,7 +6,7 @@
 namespace scanfuse {
 namespace {
 
-constexpr i64 kBand = 32;  // rows
+constexpr i64 kBand = 8;  // rows
 
 // Of (fold, K, 2) starts and ends.
 Range span_of(const View& spans, i64 region, i64 k) {

@@ -102,9 +102,7 @@ class Case:
             torch.manual_seed(0)
             call = self.draw(shape)
             tensors = {name: tensor.contiguous() for name, tensor in call.tensors.items()}
-            module = call.function
-            if not isinstance(module, nn.Module):
-                raise TypeError("only a layer or a model is exported")
+            module, tensors = runtimes.as_module(call.function, tensors)
             graph = runtimes.exported(module.eval(), tensors, self.op in ("cluster", "c2ssm"))
             return graph, [tensor.numpy() for tensor in tensors.values()]
 

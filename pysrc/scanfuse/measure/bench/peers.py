@@ -64,7 +64,7 @@ def sequential(
     def step(h: Tensor, now: list[Tensor]) -> tuple[Tensor, Tensor]:
         dt, x, b, c = now
         h = torch.exp(dt[..., None] * rates) * h + (dt * x)[..., None] * b[:, :, None]
-        return h, (h * c[:, :, None]).sum(3)
+        return h.clone(), (h * c[:, :, None]).sum(3)
 
     grouped = (t.unflatten(1, (groups, -1)) for t in (F.softplus(delta + bias[:, None]), u))
     steps = [t.permute(3, 0, 1, 2).contiguous() for t in (*grouped, B, C)]

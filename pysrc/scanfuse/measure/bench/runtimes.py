@@ -17,6 +17,24 @@ OPENVINO, ONNX_RUNTIME = "OpenVINO", "ONNX Runtime"
 type Runtime = Callable[[bytes, list[Any], bool], Callable[[], Any]]
 
 
+class _WithWeights(nn.Module):
+    def __init__(self, op: Callable[..., Any], main: str, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.op, self.main, self.names = op, main, list(weights)
+        self.weights = nn.ParameterList(weights.values())
+
+    def forward(self, x: Tensor) -> Any:
+        return self.op(**{self.main: x}, **dict(zip(self.names, self.weights, strict=True)))
+
+
+def as_module(function: Any, tensors: dict[str, Tensor]) -> tuple[nn.Module, dict[str, Tensor]]:
+    """And its inputs. An op's tensors after the first become weights."""
+    if isinstance(function, nn.Module):
+        return function, tensors
+    (main, x), *weights = tensors.items()
+    return _WithWeights(function, main, dict(weights)), {"x": x}
+
+
 def exported(module: nn.Module, tensors: Mapping[str, Tensor], as_written: bool) -> bytes:
     """At these sizes alone. Unless `as_written`, scans, transforms and clusters take the forms that
     suit any size, which are slower for clusters."""
