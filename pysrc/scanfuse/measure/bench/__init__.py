@@ -10,18 +10,23 @@ import torch
 
 from scanfuse.dispatch.checks import check_choice
 from scanfuse.measure import info
-from scanfuse.measure.bench.cases import OURS, Case, standard_cases
+from scanfuse.measure.bench.cases import Case, standard_cases
 from scanfuse.measure.bench.own import own_case
 from scanfuse.measure.bench.sweep import sweep_cases
-from scanfuse.measure.bench.timing import STEADY, Timing, product_flops, time_case
+from scanfuse.measure.bench.timing import (
+    NOT_BASELINES,
+    STEADY,
+    Timing,
+    product_flops,
+    strongest,
+    time_case,
+)
 from scanfuse.runtime import memory, processes
 from scanfuse.runtime.plots import Point
 from scanfuse.runtime.progress import track
 from scanfuse.runtime.tables import table
 
 HEADINGS = ("case", "runs as", "time", "spread", "peak memory", "ratio")
-# These contenders are made of our own kernels, so no speed-up is counted against them.
-NOT_BASELINES = (OURS, "eager, our scan", "built-in four")
 
 
 @dataclass
@@ -49,8 +54,8 @@ class Report:
 
     def add(self, case: Case, device: torch.device, max_seconds: float, compiled: bool) -> None:
         timings = time_case(case, device, max_seconds, compiled)
-        baselines = (t for t in timings if t.runs and not t.name.startswith(NOT_BASELINES))
-        speedup, name = min(((t.ratio, t.name) for t in baselines), default=(math.nan, None))
+        best = strongest(timings)
+        speedup, name = (best.ratio, best.name) if best else (math.nan, None)
         updates = math.prod(case.shape) * case.states or math.nan
         per_update = timings[0].seconds * self.matmul_gflops * 1e9 / updates
         self.results.append(

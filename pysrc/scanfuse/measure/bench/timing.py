@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -18,6 +18,8 @@ from scanfuse.runtime import memory, processes
 
 ENOUGH = (3, 15.0), (7, 1.0), (30, 0.0)  # rounds, once they have taken that many seconds
 STEADY, PATIENCE = 0.15, 4  # a larger spread gets up to that many times the rounds
+# These contenders are made of our own kernels, so no speed-up is counted against them.
+NOT_BASELINES = (OURS, "eager, our scan", "built-in four")
 
 
 @dataclass
@@ -29,6 +31,12 @@ class Timing:
     peak_bytes: int = 0  # above the inputs
     ratio: float = math.nan  # of its time to scanfuse's
     runs: list[float] = field(default_factory=list)
+
+
+def strongest(timings: Iterable[Timing]) -> Timing | None:
+    """The fastest baseline that ran."""
+    baselines = (t for t in timings if t.runs and not t.name.startswith(NOT_BASELINES))
+    return min(baselines, key=lambda t: t.seconds, default=None)
 
 
 def seconds_of(run: Run, device: torch.device) -> float:
@@ -134,7 +142,7 @@ def time_case(case: Case, device: torch.device, limit: float, compiled: bool) ->
                 low, timing.seconds, high = statistics.quantiles(timing.runs, method="inclusive")
                 timing.spread = (high - low) / 2 / timing.seconds
                 timing.ratio = timing.seconds / timings[OURS].seconds
-            if all(timing.spread < STEADY for timing in ran):
+            if all(t.spread < STEADY for t in (*ran[:1], strongest(ran)) if t):
                 break
     return list(timings.values())
 
