@@ -16,6 +16,7 @@ from benchmarks.ledger import roofline
 from benchmarks.ledger.cases import Case
 from benchmarks.machine_code import Counts, cuda_code, triton_code
 from scanfuse import backends
+from scanfuse.dispatch import precision
 from scanfuse.measure.dry_run import costs, counting
 from scanfuse.measure.dry_run.meter import Event, Meter, OwnLaunch
 from scanfuse.measure.dry_run.stand_ins import wrapped
@@ -84,6 +85,7 @@ def record(
         leaf.requires_grad_(case.training)
     with (
         contextlib.nullcontext() if backend == "default" else backends.use_backend(backend),
+        precision.unwidened(),
         triton_code.compiling_for("sm_90"),
         counting(on_launch) as meter,
         wrapped(reference, "selective_scan", functools.partial(_long_scan, meter)),

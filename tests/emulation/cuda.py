@@ -16,7 +16,6 @@ from pathlib import Path
 from scanfuse import backends
 
 ROOT = Path(__file__).parents[2]
-DRY_STREAM = 1
 
 
 def _toolkit_headers():
@@ -67,7 +66,7 @@ def install(module):
     changes = {"device": "cpu", "missing": None, "automatic": False}
     backends.BACKENDS["cuda"] = dataclasses.replace(backends.BACKENDS["cuda"], **changes)
     adapter = importlib.import_module("scanfuse.backends.cuda")
-    adapter._stream = lambda x: (0, DRY_STREAM if x.is_meta else 0)
+    adapter._stream = lambda x: (0, 0)
 
 
 def is_possible():

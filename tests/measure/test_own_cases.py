@@ -6,13 +6,15 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import scanfuse as sf
 from scanfuse import cli
-from scanfuse.measure import bench
-from scanfuse.measure.bench import own, timing
+from scanfuse.measure import bench, samples
+from scanfuse.measure.bench import own, peers, timing
 from scanfuse.measure.bench.cases import OURS
 from tests.pictures import load
+from tests.support import assert_close
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +47,7 @@ def test_contenders_get_our_tensors():
         seen.append((x.shape, x.dtype, A.shape[1], x.requires_grad))
         return 2 * x
 
-    options = {"train": True, "contenders": {"mine": mine}, "max_seconds": 1e6}
+    options = {"train": True, "contenders": {"mine": mine}, "max_seconds": 1e6, "compiled": False}
     found = sf.benchmark("scan", (1, 6, 4, 5), torch.bfloat16, d_state=3, **options)
     assert set(seen) == {((1, 6, 4, 5), torch.bfloat16, 3, True)}
     assert "mine (yours)" in str(found) and "runs as" in str(found)
@@ -53,8 +55,55 @@ def test_contenders_get_our_tensors():
 
 def test_a_contending_module_is_left_as_it_was():
     mine = nn.Linear(6, 6)
-    found = sf.benchmark("ss2d", (1, 6, 4, 5), "float16", train=True, contenders={"mine": mine})
+    found = sf.benchmark(
+        "ss2d", (1, 6, 4, 5), "float16", train=True, contenders={"mine": mine}, compiled=False
+    )
     assert found.results[0].timings[1].runs and mine.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("how", [{"dtype": torch.bfloat16}, {"autocast": torch.bfloat16}], ids=str)
+@pytest.mark.parametrize("op", ["ffn", "head", "fftconv"])
+def test_plain_baselines_multiply_in_the_cases_precision(op, how):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments, keywords=None):
+            if function.overloadpacket.__name__ in ("convolution", "mm", "addmm"):
+                seen.add(arguments[0].dtype)
+            return function(*arguments, **keywords or {})
+
+    case, seen = own.own_case(op, (1, 6, 4, 5), {}, **how), set()
+    run = case.contenders(torch.device("cpu"))["eager"](case.shape)
+    with Products():
+        run()
+    assert seen == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", ["OpenVINO", "ONNX Runtime"])
+def test_a_runtime_computes_what_we_do(name):
+    case = own.own_case("ffn", (1, 6, 4, 5), {})
+    contenders = case.contenders(torch.device("cpu"))
+    if name not in contenders:
+        pytest.skip(f"{name} is not installed")
+    found, expected = (contenders[n](case.shape)() for n in (name, OURS))
+    assert_close(torch.as_tensor(found), expected)
+    assert sys.modules.get("openvino_telemetry") is None
+
+
+def test_the_sequential_peer_computes_our_scan():
+    tensors = samples.selective_scan_2d((2, 6, 3, 4)).tensors
+    found = peers.four_copies(peers.sequential, *tensors.values())
+    assert_close(found, sf.selective_scan_2d(**tensors))
+
+
+@pytest.mark.parametrize(("settles", "runs"), [(False, 8), (True, 6)])
+def test_an_unsteady_case_is_repeated_and_then_marked(monkeypatch, settles, runs):
+    def take_turns(turns, timings, device):
+        for name in turns:
+            timings[name].runs += [1, 1] if settles and timings[name].runs else [1, 3]
+
+    monkeypatch.setattr(timing, "_take_turns", take_turns)
+    found = sf.benchmark("ffn", (1, 6, 4, 5), compiled=False)
+    assert len(found.results[0].timings[0].runs) == runs
+    assert ("unsteady" in str(found)) != settles
 
 
 def test_bench_draws_a_curve(report, tmp_path):

@@ -28,8 +28,6 @@
 
 namespace emulation {
 
-// A launch on this stream has its size checked, and is not run.
-constexpr std::uintptr_t kDryStream = 1;
 inline thread_local std::barrier<>*barrier, *warp_barrier;
 inline thread_local float* dynamic_shared;
 
@@ -67,7 +65,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   // Of the 48 KiB that any GPU gives a block, 16 are left for static shared memory.
   if (blocks == 0 || threads == 0 || threads > 1024 || config->dynamicSmemBytes > 32 << 10)
     return cudaErrorInvalidConfiguration;
-  if (reinterpret_cast<std::uintptr_t>(config->stream) == emulation::kDryStream) return cudaSuccess;
   std::vector<float> shared(config->dynamicSmemBytes / sizeof(float), NAN);
   std::barrier<> barrier(threads);
   std::deque<std::barrier<>> warps;
