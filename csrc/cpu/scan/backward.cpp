@@ -8,7 +8,7 @@
 namespace scanfuse {
 namespace {
 
-constexpr int kStateBlock = kRegisters == 32 ? 4 : 2;
+constexpr int kStateBlock = kLanes >= 8 || kRegisters == 32 ? 4 : 2;
 constexpr i64 kSegment = 32;  // chunks between meetings of the workers that share a sequence
 
 struct Gradients {

@@ -9,7 +9,7 @@
 namespace scanfuse {
 namespace {
 
-constexpr int kStateBlock = kRegisters == 32 ? 8 : 4;
+constexpr int kStateBlock = kLanes >= 8 || kRegisters == 32 ? 8 : 4;
 
 constexpr float kFaded = 0x1p36f;   // a state that has shrunk by this much is below any rounding
 constexpr i64 kFadingChunks = 256;  // that this takes, as published models are initialised
