@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import itertools
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,20 @@ def test_every_triton_kernel_compiles_without_spills():
     others = {launch.kernel.fn: launch for launch in launches(benchmarked())}
     assert_fit([*small, *(others[function] for function in others.keys() - reached)], "sm_90")
     assert {f.__name__ for f in declared_kernels() - reached - others.keys()} == set()
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [("channel_norm", "pointwise"), pytest.param((), marks=pytest.mark.matrix)],
+    ids=["two ops", "every op"],
+)
+def test_a_replay_launches_what_triton_would(tmp_path, ops):
+    library, source = tmp_path / "libcuda.so.1", Path(__file__).with_name("driver.c")
+    flags = "-shared", "-fPIC", f"-Wl,-soname,{library.name}"
+    subprocess.run(["cc", *flags, source, "-o", library], check=True)
+    places = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    ran = run("-m", "tests.emulation.launches", library, *ops, env=places)
+    assert ran.stdout.count("are alike") == len(ops or samples.CALLS)
 
 
 @pytest.mark.matrix
