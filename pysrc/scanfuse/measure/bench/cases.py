@@ -80,21 +80,30 @@ class Case:
             return found | {
                 n: entry(function=peers.as_1d(f)) for n, f in peers.scans(device).items()
             }
-        plain = functools.partial(entry, backend=backends.REFERENCE)
-        exports = {} if self.training or device.type != "cpu" else self._exports()
-        if self.op in ("ss2d", "mambasr"):  # a loop over time cannot be compiled
-            others = peers.pipelines(device) | {
-                "our scan": functools.partial(selective_scan_2d, backend=_scan_backend(device))
+        plain = {
+            name: entry(backend=backends.REFERENCE, **settings)
+            for name, settings in self._plain_forms(device).items()
+        }
+        if device.type != "cpu":
+            return found | plain
+        if self.autocast or self.dtype != torch.float32:  # which many CPUs only emulate
+            plain |= {
+                f"{name}, in float32": functools.partial(prepare, widened=True)
+                for name, prepare in plain.items()
             }
-            others.pop("mambapy", None)
-            if "mamba_ssm" in others:  # whose kernel ends each graph
-                found[f"{COMPILED}, mamba_ssm"] = plain(
-                    channels_last=True, scan=others["mamba_ssm"], compiled=True
-                )
-            found |= {f"eager, {name}": plain(scan=scan) for name, scan in others.items()}
-            return found | exports
-        found |= {"eager": plain(), "channels-last": plain(channels_last=True)}
-        return found | {COMPILED: plain(channels_last=True, compiled=True)} | exports
+        return found | plain | ({} if self.training else self._exports())
+
+    def _plain_forms(self, device: torch.device) -> dict[str, dict[str, Any]]:
+        """The settings of each way to run the reference."""
+        last = {"channels_last": True}
+        if self.op not in ("ss2d", "mambasr"):
+            return {"eager": {}, "channels-last": last, COMPILED: last | {"compiled": True}}
+        ours = functools.partial(selective_scan_2d, backend=_scan_backend(device))
+        scans = peers.pipelines(device) | {"our scan": ours}
+        forms = {f"eager, {name}": {"scan": scans[name]} for name in scans if name != "mambapy"}
+        if "mamba_ssm" in scans:  # its kernel ends each graph; a loop could not be compiled at all
+            forms[f"{COMPILED}, mamba_ssm"] = {"scan": scans["mamba_ssm"], "compiled": True, **last}
+        return forms
 
     def _exports(self) -> dict[str, Callable[[Shape], Run]]:
         @functools.cache
@@ -120,6 +129,7 @@ class Case:
         function: Callable[..., Any] | None = None,
         scan: Callable[..., Any] | None = None,
         compiled: bool = False,
+        widened: bool = False,
         guest: Callable[..., Any] | None = None,
     ) -> Run:
         torch.manual_seed(0)
@@ -151,7 +161,7 @@ class Case:
             with contextlib.ExitStack() as stack, torch.set_grad_enabled(self.training):
                 if backend:
                     stack.enter_context(backends.use_backend(backend))
-                if backend == backends.REFERENCE:
+                if backend == backends.REFERENCE and not widened:
                     stack.enter_context(precision.unwidened())
                 with torch.autocast(device.type, self.autocast) if self.autocast else _AS_IT_IS:
                     result = run(**tensors)
