@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import scanfuse as sf
+from scanfuse import backends
 from scanfuse.dispatch import precision
 from scanfuse.measure import check
 from tests.oracle import TF32_EPS, Oracle, noting_choices
@@ -63,6 +64,10 @@ def poisoned_memory():
         torch._C._set_deterministic_algorithms(False)
 
 
+def _multiplies_pairs():
+    return backends.kernels("cpu").has_pair_dot
+
+
 def assert_matches(variant, call, layout=lambda t: t, **tolerance):
     """Outputs and every gradient, against the float64 reference."""
     with poisoned_memory(), noting_choices() as choices:
@@ -70,7 +75,8 @@ def assert_matches(variant, call, layout=lambda t: t, **tolerance):
     dtype = next(iter(call.tensors.values())).dtype
     oracle = Oracle(call, choices, torch.finfo(dtype).eps)
     assert {n: t.shape for n, t in found.items()} == {n: t.shape for n, t in oracle.exact.items()}
-    on_cpu = [dtype if call.rounds_inside else None]
+    in_pairs = dtype == torch.bfloat16 and variant.backend == "cpu" and _multiplies_pairs()
+    on_cpu = [dtype if call.rounds_inside or in_pairs else None]
     plain_in = {"reference": [], "cpu": on_cpu}.get(variant.backend, [dtype])
     allowed = call.tolerance.in_dtype(dtype)._replace(**tolerance)
     assert not oracle.faults(found, allowed, plain_in if dtype.itemsize == 2 else [])

@@ -16,6 +16,7 @@ SHARED = [
     "-p",
     "no:cacheprovider",
     "tests/ops",
+    "tests/dispatch/test_replay.py",
     "tests/models/test_golden.py",
 ]
 SMOKE = [
@@ -24,6 +25,7 @@ SMOKE = [
     " or output_widths",
 ]
 SLOW_IN_TRITON = "past_32_bits or same_bits_each or black_input or (test_layouts and contiguous)"
+SLOW_IN_TRITON += " or (a_replay_on_new and not (fourier or pointwise or norm))"
 needs_toolkit = pytest.mark.skipif(not cuda.is_possible(), reason="needs g++ and the CUDA toolkit")
 
 

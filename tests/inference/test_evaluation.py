@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import scanfuse as sf
@@ -16,6 +17,28 @@ def test_the_shipped_model_beats_bicubic(tmp_path, scale, jpeg):
     mean = sf.evaluate(tmp_path, scale=scale, jpeg=jpeg).mean
     assert mean.model["psnr"] > mean.baseline["psnr"] + (0 if jpeg else 0.5)
     assert mean.model["ssim"] > mean.baseline["ssim"]
+
+
+def test_a_half_precision_costs_little(tmp_path):
+    save(tmp_path / "set" / "0001.png", scene(62, 91))
+    wide, narrow = (
+        sf.evaluate(tmp_path / "set", scale=2, precision=precision).mean
+        for precision in ("float32", "bfloat16")
+    )
+    assert narrow.model["psnr"] == pytest.approx(wide.model["psnr"], abs=0.05)
+    assert narrow.baseline == wide.baseline
+    with pytest.raises(ValueError, match="precision must be one of"):
+        sf.evaluate(tmp_path / "set", scale=2, precision="int8")
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_precision_reaches_the_model(tmp_path, precision):
+    model, seen = tiny_c2ssm(), []
+    model.register_forward_pre_hook(lambda *_: seen.append(torch.is_autocast_enabled("cpu")))
+    sf.evaluate(pairs(tmp_path / "set", 1), weights=model, precision=precision, device="cpu")
+    source = save(tmp_path / "in.png", scene())
+    sf.restore(source, tmp_path / "out.png", weights=model, precision=precision, device="cpu")
+    assert seen == [precision == "bfloat16"] * 2
 
 
 def test_pairs_are_scored_as_the_written_file_would_be(tmp_path):
