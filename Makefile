@@ -21,7 +21,7 @@ $(VENV)/installed-dev: $(NATIVE) | $(BIN)/pip
 
 demo: $(VENV)/installed
 	$(BIN)/scanfuse check
-	$(BIN)/scanfuse bench scan --small --match MambaSR
+	$(BIN)/scanfuse bench scan --small --match MambaSR --no-compile
 	$(BIN)/scanfuse profile c2ssm examples/seeding_4k.jpg --plot out/c2ssm_memory.png
 	$(BIN)/python examples/upscale_crop.py
 

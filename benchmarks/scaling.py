@@ -9,7 +9,7 @@ import statistics
 import torch
 
 from scanfuse.measure.bench import timing
-from scanfuse.measure.bench.cases import OURS, Case, standard_cases
+from scanfuse.measure.bench.cases import OURS, Case, scan_case, standard_cases
 
 CPU, ROUNDS = torch.device("cpu"), 15
 SMALL, LARGE = (540, 960), (1728, 3000)
@@ -37,7 +37,7 @@ def compare(first: Case, second: Case, rounds: int) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    for case in map(find, BY_THREADS):
+    for case in (*map(find, BY_THREADS), scan_case("", (1, 16, *SMALL), 16, 1)):
         two, one = (dataclasses.replace(case, threads=count) for count in (2, 1))
         print(f"{case}: two threads give {compare(two, one, ROUNDS)[0]:.2f}×")
     for case in map(find, BY_PIXELS):

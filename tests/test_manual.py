@@ -20,7 +20,7 @@ SHRUNK = {
 
 def _shrunk(words):
     if "--shape" in words:
-        return [re.sub(r"x\d+x\d+$", "x4x5", word) for word in words]
+        return [*(re.sub(r"x\d+x\d+$", "x4x5", word) for word in words), "--no-compile"]
     if words[0] == "profile" and "--size" in words:
         return [re.sub(r"^\d+x\d+$", "32x24", word) for word in words]
     return [*words, *SHRUNK.get(words[0], "").split()]

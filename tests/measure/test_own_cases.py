@@ -1,8 +1,10 @@
 """Benchmarks and profiles of the user's own shapes, settings and code."""
 
 import json
+import re
 import sys
 
+import matplotlib
 import pytest
 import torch
 from torch import nn
@@ -13,6 +15,7 @@ from scanfuse import cli
 from scanfuse.measure import bench, samples
 from scanfuse.measure.bench import own, peers, timing
 from scanfuse.measure.bench.cases import OURS
+from scanfuse.runtime import plots
 from tests.pictures import load
 from tests.support import assert_close
 
@@ -104,6 +107,14 @@ def test_an_unsteady_case_is_repeated_and_then_marked(monkeypatch, settles, runs
     found = sf.benchmark("ffn", (1, 6, 4, 5), compiled=False)
     assert len(found.results[0].timings[0].runs) == runs
     assert ("unsteady" in str(found)) != settles
+
+
+def test_a_curves_axes_have_plain_numbers(tmp_path):
+    points = [plots.Point(500_000, 0.7, 130 << 20), plots.Point(8_000_000, 15, 1300 << 20)]
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        plots.curves({"a": points}, "pixels", "title", tmp_path / "curve.svg")
+    labels = re.findall(r">([^<]+)</text>", (tmp_path / "curve.svg").read_text())
+    assert {"2M", "1,000", "10"} <= {*labels} and not any("$" in label for label in labels)
 
 
 def test_bench_draws_a_curve(report, tmp_path):

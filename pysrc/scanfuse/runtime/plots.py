@@ -83,6 +83,17 @@ class Point(NamedTuple):
     peak_bytes: int
 
 
+def _number_plainly(axis: Any) -> None:
+    """A log axis would write its powers of ten as maths, which these charts do not parse."""
+    from matplotlib import ticker
+
+    if axis.get_scale() == "log":
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 1e3 * low else (1,)))
+        axis.set_major_formatter(ticker.EngFormatter(sep="") if high > 1e5 else "{x:,g}")
+        axis.set_minor_formatter("")
+
+
 def curves(lines: Mapping[str, Sequence[Point]], across: str, title: str, path: PathLike) -> None:
     """Memory and time against size."""
     with chart(path, columns=2) as (memory, time):
@@ -93,5 +104,7 @@ def curves(lines: Mapping[str, Sequence[Point]], across: str, title: str, path: 
                 time.loglog(sizes, seconds, "o-")
         memory.set(xlabel=across, ylabel="peak memory (MiB)")
         time.set(xlabel=across, ylabel="seconds", visible=bool(time.lines))
+        for axis in (memory.xaxis, memory.yaxis, time.xaxis, time.yaxis):
+            _number_plainly(axis)
         memory.legend()
         memory.figure.suptitle(title)
