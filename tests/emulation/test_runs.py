@@ -24,8 +24,9 @@ SMOKE = [
     "matches_float64 or any_sizes or grouped or settings or several_spans or small_gpu"
     " or output_widths",
 ]
-SLOW_IN_TRITON = "past_32_bits or same_bits_each or black_input or (test_layouts and contiguous)"
-SLOW_IN_TRITON += " or (a_replay_on_new and not (fourier or pointwise or norm))"
+SLOW_IN_TRITON = "past_32_bits or same_bits_each or black_input or expanded_inputs"
+SLOW_IN_TRITON += " or (test_layouts and not sliced)"
+SLOW_IN_TRITON += " or (a_replay_on_new and not (fourier_unit or norm))"
 needs_toolkit = pytest.mark.skipif(not cuda.is_possible(), reason="needs g++ and the CUDA toolkit")
 
 

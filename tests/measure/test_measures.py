@@ -60,12 +60,18 @@ def test_a_training_estimate_does_not_count_the_heads_band_per_sample():
 
 
 def test_check_fails_a_wrong_kernel(monkeypatch):
-    native = backends.kernels("cpu").native
-    monkeypatch.setattr(native, "fourier_forward", lambda out, *_: out.fill_(torch.nan))
+    kernels = type(backends.kernels("cpu"))
+    monkeypatch.setattr(kernels, "fourier_forward", lambda _, out, *rest: out.fill_(torch.nan))
     assert {v.op for v in check.check() if not v.passed} == {"fourier_unit", "fft_conv_block"}
 
 
-@pytest.mark.parametrize("name", peers.pipelines(CPU))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.matrix] * cases.is_compiled(name))
+        for name in peers.pipelines(CPU)
+    ],
+)
 def test_the_baselines_compute_the_same_scan(name):
     call = samples.selective_scan_2d()
     assert_close(peers.pipelines(CPU)[name](**call.tensors), call.run()[0])
@@ -77,7 +83,7 @@ def test_the_baselines_compute_the_same_scan(name):
     "case", [*cases.standard_cases(CPU, small=True), *sweep.sweep_cases(0)[::3]], ids=str
 )
 def test_every_contender_runs(case):
-    contenders = {n: c for n, c in case.contenders(CPU).items() if n != cases.COMPILED}
+    contenders = {n: c for n, c in case.contenders(CPU).items() if not cases.is_compiled(n)}
     results = [prepare((1, case.shape[1], 5, 6))() for prepare in contenders.values()]
     assert len(results) > 1
     assert all(t.isfinite().all() for t in torch.utils._pytree.tree_leaves(results))
