@@ -58,7 +58,7 @@ class Case:
     def contenders(self, device: torch.device) -> dict[str, Callable[[Shape], Run]]:
         """Each sets up a run at a shape. Ours comes first."""
 
-        def entry(**settings: Any) -> Callable[[Shape], Run]:
+        def entry(**settings: Any) -> Callable[..., Run]:
             return functools.partial(self._prepare, device, **settings)
 
         found = {OURS: entry(channels_last=self.channels_last)}
@@ -95,12 +95,14 @@ class Case:
 
     def _plain_forms(self, device: torch.device) -> dict[str, dict[str, Any]]:
         """The settings of each way to run the reference."""
-        last = {"channels_last": True}
+        last: dict[str, Any] = {"channels_last": True}
         if self.op not in ("ss2d", "mambasr"):
             return {"eager": {}, "channels-last": last, COMPILED: last | {"compiled": True}}
         ours = functools.partial(selective_scan_2d, backend=_scan_backend(device))
         scans = peers.pipelines(device) | {"our scan": ours}
-        forms = {f"eager, {name}": {"scan": scans[name]} for name in scans if name != "mambapy"}
+        forms: dict[str, dict[str, Any]] = {
+            f"eager, {name}": {"scan": scans[name]} for name in scans if name != "mambapy"
+        }
         if "mamba_ssm" in scans:  # its kernel ends each graph; a loop could not be compiled at all
             forms[f"{COMPILED}, mamba_ssm"] = {"scan": scans["mamba_ssm"], "compiled": True, **last}
         return forms
