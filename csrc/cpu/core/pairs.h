@@ -8,7 +8,7 @@
 
 namespace scanfuse {
 
-// Intel's CPUs multiply pairs no faster than float32.
+// Only AMD's CPUs are known to multiply pairs faster than float32.
 inline bool has_pair_dot() {
 #if defined(__AVX512F__)
   return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");

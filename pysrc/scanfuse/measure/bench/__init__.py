@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from scanfuse.dispatch.checks import check_choice
+from scanfuse.dispatch.precision import PRECISIONS
 from scanfuse.measure import info
 from scanfuse.measure.bench.cases import Case, standard_cases
 from scanfuse.measure.bench.own import own_case
@@ -157,11 +158,11 @@ def benchmark(
         settings: arguments of the op or the layer, such as `d_state=8`.
     """
     name, device = str(dtype).removeprefix("torch."), processes.pick_device(device)
-    check_choice("dtype", name, ("float32", "bfloat16", "float16"))
+    check_choice("dtype", name, tuple(PRECISIONS))
     if taken := [guest for guest in contenders or {} if guest.startswith(NOT_BASELINES)]:
         raise ValueError(f"a contender needs another name than {taken[0]!r}")
     shapes = shape if shape and isinstance(shape[0], Sequence) else [shape]
-    how = {"training": train, "dtype": getattr(torch, name), "guests": contenders or {}}
+    how = {"training": train, "dtype": PRECISIONS[name], "guests": contenders or {}}
     return _timed(
         [own_case(op, each, settings, **how) for each in shapes], device, max_seconds, compiled
     )
