@@ -23,6 +23,7 @@ if platform.machine() == "x86_64":
         f"-mavx512{part}" for part in ("f", "dq", "bw", "vl")
     ]
 
+BINDINGS = "csrc/cpu/bindings.cpp"  # the slowest to compile, and the same for each of those
 INCLUDE = f"-I{Path('csrc').resolve()}"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXX_FLAGS = [
@@ -50,11 +51,7 @@ def cpu_extensions() -> list[Extension]:
         return []
     sources = sorted(map(str, Path("csrc/cpu").rglob("*.cpp")))
     return [
-        Extension(
-            f"scanfuse._cpu_{name}",
-            sources,
-            extra_compile_args=[*flags, f"-DSF_MODULE=_cpu_{name}"],
-        )
+        Extension(f"scanfuse._cpu_{name}", sources, extra_compile_args=flags)
         for name, flags in INSTRUCTION_SETS.items()
     ]
 
@@ -97,6 +94,10 @@ class NinjaBuild(build_ext):
                 "compile", "$tool -MMD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc"
             )
             writer.rule("link", "$tool $in -o $out")
+            tool = shlex.join([*CXX, *CXX_FLAGS])
+            writer.build(
+                "bindings.o", "compile", os.path.abspath(BINDINGS), variables={"tool": tool}
+            )
             for extension in self.extensions:
                 self.describe(writer, extension)
         if subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", self.objects]).returncode:
@@ -111,12 +112,15 @@ class NinjaBuild(build_ext):
         if extension.language == "cuda":  # as the linker, nvcc finds its own static runtime
             nvcc = [str(find_nvcc()), *NVCC_FLAGS, *architecture_flags()]
             linker = [*nvcc, "-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL"]
-        objects = [f"{extension.name}/{source}.o" for source in extension.sources]
-        for source, target in zip(extension.sources, objects, strict=True):
+        objects = {source: f"{extension.name}/{source}.o" for source in extension.sources}
+        for source, target in objects.items():
             tool = shlex.join(nvcc if source.endswith(".cu") else compiler)
-            writer.build(target, "compile", os.path.abspath(source), variables={"tool": tool})
+            if source == BINDINGS:
+                objects[source] = "bindings.o"
+            else:
+                writer.build(target, "compile", os.path.abspath(source), variables={"tool": tool})
         module = os.path.abspath(self.get_ext_fullpath(extension.name))
-        writer.build(module, "link", objects, variables={"tool": shlex.join(linker)})
+        writer.build(module, "link", [*objects.values()], variables={"tool": shlex.join(linker)})
 
 
 TRITON = "scanfuse._triton"

@@ -67,8 +67,12 @@ def launch_of(kernel: JITFunction, grid: tuple[int, ...], arguments: dict[str, A
     return Launch(Kernel(code.asm["cubin"], code.name), sides, threads, shared, tuple(values))
 
 
-def specialisation(kernel: JITFunction, arguments: dict[str, Any]) -> str:
-    """What Triton compiles a kernel anew for. It is found without compiling."""
+def traits(kernel: JITFunction, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What Triton compiles a kernel anew for, by argument. It is found without compiling."""
     *_, bind = kernel.device_caches[driver.active.get_current_device()]
     _, kinds, options = bind(**arguments)
-    return f"{kernel.fn.__module__}.{kernel.__name__} {kinds} {sorted(options.items())}"
+    return dict(zip(kernel.arg_names, kinds, strict=True)) | dict(sorted(options.items()))
+
+
+def specialisation(kernel: JITFunction, arguments: dict[str, Any]) -> str:
+    return f"{kernel.fn.__module__}.{kernel.__name__} {traits(kernel, arguments)}"

@@ -1,7 +1,6 @@
-// Compiled once per instruction set, as the module that SF_MODULE names.
+// Compiled once, for the baseline, and linked into the module of each instruction set.
 #include "common/casters.h"
 // The kernels are exported as they are declared.
-#include "cpu/core/pairs.h"
 #include "cpu/kernels.h"
 
 namespace {
@@ -20,15 +19,16 @@ std::vector<std::string> supported_instruction_sets() {
   return names;
 }
 
-}  // namespace
-
-PYBIND11_MODULE(SF_MODULE, module) {
+void define(pybind11::module_& module) {
   using namespace scanfuse;
   export_kernels(module);
   module.def("supported_instruction_sets", &supported_instruction_sets);
-  module.def("has_pair_dot", &has_pair_dot);
-  module.def("use_torch_threads", &use_torch_threads);
-  module.def("free_idle_memory", &free_idle_memory);
   module.attr("SCAN_CHUNK") = kScanChunk;
   module.attr("SCAN_ROW_ALIGN") = kScanRowAlign;
 }
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu_baseline, module) { define(module); }
+PYBIND11_MODULE(_cpu_avx2, module) { define(module); }
+PYBIND11_MODULE(_cpu_avx512, module) { define(module); }

@@ -90,7 +90,7 @@ class Pass {
   template <class Finish>
   void run(i64 b, Finish finish) const {
     const Stages stages(weights, b, channels, in_bfloat16);
-    slots.run([&](i64 slot, i64 begin, i64 end) {
+    slots.share_out([&](i64 slot, i64 begin, i64 end) {
       const Scratch cells(kPatches, channels), table(4 * kPatches, stages.columns + kLanes),
           values(kPixels, stages.columns + kLanes);
       Pixels pixels;
@@ -172,7 +172,7 @@ void head_moments(const View& moments, const View& features, const std::vector<V
             pitch = stages.back().shape[2] / (2 * heads);
   for (i64 b = 0; b < features.shape[0]; ++b) {
     Sums sums;
-    for (i64 slot = 0; slot < pass.slots.slots; ++slot)
+    for (i64 slot = 0; slot < pass.slots.count; ++slot)
       sums.emplace_back(heads * (depth + 2), depth);
     pass.run(b, [&](i64 slot, const Pixels& pixels, Tile values) {
       float factors[kPixels];

@@ -8,6 +8,13 @@
 
 namespace scanfuse {
 
+// Takes the addresses of torch_parallel_for and torch_get_num_threads, two of torch's stable C
+// functions.
+SF_KERNEL(void, use_torch_threads, std::uintptr_t parallel_for, std::uintptr_t get_num_threads);
+SF_KERNEL(void, free_idle_memory);
+// Whether `in_bfloat16` is the faster way on this CPU.
+SF_KERNEL(bool, has_pair_dot);
+
 SF_KERNEL(void, copy, const View& out, const View& x);
 SF_KERNEL(void, matmul, const View& out, const View& x, const View& weight, bool add);
 SF_KERNEL(void, outer_sum, const View& out, const View& x, const View& y);

@@ -84,34 +84,63 @@ def _once_per_launch(patch):
     return run
 
 
+def _by_name(function):
+    known = {}
+
+    def run(dtype):
+        if dtype.name not in known:
+            known[dtype.name] = function(dtype)
+        return known[dtype.name]
+
+    return run
+
+
 def _like(model, data):
     handle, made = object.__new__(interpreter.TensorHandle), object.__new__(tl.tensor)
-    vars(handle).update(data=data, dtype=tl.float32, attr={})
+    vars(handle).update(data=data, dtype=model.handle.dtype, attr={})
     vars(made).update(vars(model), handle=handle)
     return made
 
 
+def _kind(operand):
+    """None unless NumPy computes with it as Triton does."""
+    if type(operand) is tl.tensor:
+        name = operand.dtype.name
+        is_plain = name in ("fp32", "int32", "int64", "int1") or operand.dtype.is_ptr()
+        return (name, operand.handle.data.shape, operand.type.is_block()) if is_plain else None
+    return (type(operand), operand) if type(operand) in (int, float) else None
+
+
 def _checked_once(operation, compute, arity):
     """Triton takes twenty times as long to check an operation on a small tile as NumPy takes to do
-    it. So on float32 tiles it sees only the first call with those shapes and settings."""
+    it. So it sees only the first call with those types, shapes and settings. `compute` gets that
+    call's result, and then the operands."""
     models = {}
 
     def run(*arguments, **named):
         first = isinstance(arguments[0], TritonSemantic)
-        tiles, settings = arguments[first : first + arity], arguments[first + arity :]
-        if not all(
-            type(x) is tl.tensor and x.dtype is tl.float32 and x.type.is_block() for x in tiles
-        ):
+        operands, settings = arguments[first : first + arity], arguments[first + arity :]
+        if None in (kinds := [*map(_kind, operands)]):
             return operation(*arguments, **named)
-        arrays = [x.handle.data for x in tiles]
+        arrays = [x.handle.data if type(x) is tl.tensor else x for x in operands]
         settings = [tuple(map(int, s)) for s in settings if hasattr(s, "__len__")]
-        if (model := models.get(key := (*(a.shape for a in arrays), *settings))) is None:
+        if (model := models.get(key := (*kinds, *settings))) is None:
             return models.setdefault(key, operation(*arguments, **named))
-        if isinstance(model, tl.tensor):
-            return _like(model, compute(*arrays, *settings))
-        return tuple(map(_like, model, compute(*arrays)))
+        found = compute(model, *arrays, *settings)
+        return _like(model, found) if type(model) is tl.tensor else tuple(map(_like, model, found))
 
     return run
+
+
+def _arithmetic(function):
+    return lambda model, a, b: function(a, b, dtype=model.handle.data.dtype, casting="unsafe")
+
+
+def _add(model, a, b):
+    if model.dtype.is_ptr():
+        pointers, offsets = (a, b) if getattr(a, "dtype", None) == np.uint64 else (b, a)
+        a, b = pointers, np.multiply(offsets, model.dtype.element_ty.itemsize, dtype=np.int64)
+    return _arithmetic(np.add)(model, a, b)
 
 
 def _hasten():
@@ -119,16 +148,24 @@ def _hasten():
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
     interpreter._patch_lang = _once_per_launch(interpreter._patch_lang)
+    interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
     for name, compute, arity in (
-        ("add", np.add, 2),
-        ("mul", np.multiply, 2),
-        ("join", lambda *pair: np.stack(np.broadcast_arrays(*pair), -1), 2),
-        ("split", lambda x: (x[..., 0], x[..., 1]), 1),
-        ("reshape", np.reshape, 1),
-        ("permute", np.transpose, 1),
+        ("add", _add, 2),
+        ("sub", _arithmetic(np.subtract), 2),
+        ("mul", _arithmetic(np.multiply), 2),
+        ("and_", _arithmetic(np.bitwise_and), 2),
+        ("less_than", lambda _, a, b: a < b, 2),
+        ("greater_equal", lambda _, a, b: a >= b, 2),
+        ("join", lambda _, *pair: np.stack(np.broadcast_arrays(*pair), -1), 2),
+        ("split", lambda _, x: (x[..., 0], x[..., 1]), 1),
+        ("reshape", lambda _, x, shape: x.reshape(shape), 1),
+        ("permute", lambda _, x, axes: x.transpose(axes), 1),
     ):
         setattr(TritonSemantic, name, _checked_once(getattr(TritonSemantic, name), compute, arity))
-    for name, compute, arity in (("fma", lambda a, b, c: a * b + c, 3), ("exp2", np.exp2, 1)):
+    for name, compute, arity in (
+        ("fma", lambda _, a, b, c: a * b + c, 3),
+        ("exp2", lambda _, x: np.exp2(x), 1),
+    ):
         whole = functools.partial(getattr(tl, name), _semantic=interpreter.interpreter_semantic)
         setattr(tl, name, _checked_once(whole, compute, arity))
 

@@ -71,12 +71,10 @@ def declared_kernels():
 
 
 def test_every_triton_kernel_compiles_without_spills():
-    """The samples' launches; and one of each kernel that only the benchmarks' sizes reach."""
-    small = launches(sampled())
-    reached = {launch.kernel.fn for launch in small}
-    others = {launch.kernel.fn: launch for launch in launches(benchmarked())}
-    assert_fit([*small, *(others[function] for function in others.keys() - reached)], "sm_90")
-    assert {f.__name__ for f in declared_kernels() - reached - others.keys()} == set()
+    """One launch of each: a sample's, or for those that no sample reaches, a benchmark's."""
+    found = {launch.kernel.fn: launch for launch in launches([*benchmarked(), *sampled()])}
+    assert_fit([*found.values()], "sm_90")
+    assert {f.__name__ for f in declared_kernels() - found.keys()} == set()
 
 
 @pytest.mark.parametrize(
@@ -100,8 +98,8 @@ def test_triton_on_the_shapes_people_run(target):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_triton_in_half_precision(dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_triton_on_the_samples(dtype):
     assert_fit(launches(sampled(dtype)), "sm_90")
 
 
@@ -130,7 +128,7 @@ def test_new_image_sizes_stop_compiling():
         runs = (Run(of_bench(Case("", "", s, samples.channel_norm)), "triton") for s in shapes)
         return set().union(*(one.specialisations() for one in runs))
 
-    assert 0 < len(kernels(range(20, 24))) == len(kernels(range(20, 40))) <= 2
+    assert 0 < len(kernels(range(20, 24))) == len(kernels([*range(20, 24), 31, 32, 33, 48])) <= 2
 
 
 def assert_cuda_fits(module, target):

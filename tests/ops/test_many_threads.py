@@ -8,7 +8,7 @@ import torch
 import scanfuse as sf
 from scanfuse.backends import cpu
 from scanfuse.dispatch import torch_private
-from scanfuse.measure import samples
+from scanfuse.measure import check, samples
 from scanfuse.measure.bench.timing import threads
 from tests.support import assert_close, assert_matches
 
@@ -41,6 +41,15 @@ def _slowly_fading(call):
 def test_a_scan_in_spans_of_time(on_cpu, draw):
     with threads(12):
         assert_matches(on_cpu, draw())
+
+
+@pytest.mark.one_per_backend
+@pytest.mark.parametrize("op", ["gated_ffn", "pointwise", "conv3x3"])
+def test_runs_that_go_to_any_free_thread(on_cpu, op):
+    call = samples.CALLS[op]((3, 32, 200, 190))
+    with threads(3):
+        first, second = assert_matches(on_cpu, call), check.results(call)
+    assert [name for name in first if not first[name].equal(second[name])] == []
 
 
 @pytest.mark.parametrize("value", [torch.nan, 1e25])

@@ -2,6 +2,8 @@
 // of `right`, times a broadcast scalar per row of `left`.
 #include "cpu/core/gemm.h"
 
+#include "cpu/kernels.h"
+
 namespace scanfuse {
 namespace {
 
@@ -76,6 +78,15 @@ Left in_pairs(Left left, i64 rows, i64 depth) {
 }
 
 }  // namespace
+
+// Only AMD's CPUs are known to multiply pairs faster than float32.
+bool has_pair_dot() {
+#if defined(__AVX512F__)
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 void gemm(Tile out, Left left, Right right, i64 rows, i64 depth, i64 columns, Tile start,
           Lookahead* ahead) {

@@ -8,6 +8,8 @@
 #include <new>
 #include <thread>
 
+#include "cpu/kernels.h"
+
 namespace scanfuse {
 namespace {
 

@@ -18,8 +18,6 @@ using Memory = std::unique_ptr<float, GiveBack>;
 // would hand them back, and faulting them in again can take longer than a small call's arithmetic.
 Memory take_memory(std::size_t bytes);
 
-void free_idle_memory();
-
 // Asks the system to back a large, still untouched output with huge pages. Faulting it in 4 kB
 // at a time would take longer than most kernels do.
 void advise_huge_pages(const View& output);

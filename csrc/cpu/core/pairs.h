@@ -8,15 +8,6 @@
 
 namespace scanfuse {
 
-// Only AMD's CPUs are known to multiply pairs faster than float32.
-inline bool has_pair_dot() {
-#if defined(__AVX512F__)
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 // The lanes of a and then of b, each rounded to the nearest.
 SF_INLINE Vec to_pairs(Vec a, Vec b) {
 #if defined(__AVX512F__)

@@ -57,13 +57,13 @@ LongSum& LongSum::finish() {
 Sums parallel_sums(i64 count, i64 grain, const std::vector<std::pair<i64, i64>>& shapes,
                    const std::function<void(Sums&, i64, i64)>& body, bool in_bfloat16) {
   const Slots slots(count, grain);
-  std::vector<Sums> all(slots.slots);
-  slots.run([&](i64 slot, i64 begin, i64 end) {
+  std::vector<Sums> all(slots.count);
+  slots.share_out([&](i64 slot, i64 begin, i64 end) {
     for (const auto& [rows, columns] : shapes) all[slot].emplace_back(rows, columns, in_bfloat16);
     body(all[slot], begin, end);
     for (LongSum& sum : all[slot]) sum.finish();
   });
-  for (i64 slot = 1; slot < slots.slots; ++slot) add(all[0], all[slot]);
+  for (i64 slot = 1; slot < slots.count; ++slot) add(all[0], all[slot]);
   return std::move(all[0]);
 }
 

@@ -37,7 +37,7 @@ inline void add(Sums& sums, const Sums& more) {
   for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += more[i];
 }
 
-// A parallel_for in which each thread adds to sums of its own, of these (rows, columns). Returns
+// A parallel_for in which each run adds to sums of its own, of these (rows, columns). Returns
 // their totals.
 Sums parallel_sums(i64 count, i64 grain, const std::vector<std::pair<i64, i64>>& shapes,
                    const std::function<void(Sums& sums, i64 begin, i64 end)>& body,

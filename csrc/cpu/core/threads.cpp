@@ -1,8 +1,11 @@
 #include "cpu/core/threads.h"
 
+#include <atomic>
 #include <exception>
 #include <mutex>
 #include <stdexcept>
+
+#include "cpu/kernels.h"
 
 namespace scanfuse {
 namespace {
@@ -35,6 +38,29 @@ class FlushSubnormals {
   ~FlushSubnormals() { set_mode(before_); }
 };
 
+// Where each round of a large job's runs starts, in 32nds of it.
+constexpr i64 kRounds = 5, kWhole = 32, kRoundStarts[] = {0, 24, 28, 30, 31, kWhole, kWhole};
+
+void on_threads(i64 count, const std::function<void(i64 thread)>& body) {
+  struct Job {
+    const std::function<void(i64)>& body;
+    std::once_flag failed;
+    std::exception_ptr failure;  // torch would reduce it to a status code
+  } job{body, {}, {}};
+  const auto run = [](i64 begin, i64 end, void* context) {
+    Job& job = *static_cast<Job*>(context);
+    const FlushSubnormals flush;
+    try {
+      for (i64 thread = begin; thread < end; ++thread) job.body(thread);
+    } catch (...) {
+      std::call_once(job.failed, [&] { job.failure = std::current_exception(); });
+    }
+  };
+  if (torch_parallel_for(0, count, 1, run, &job) != 0)
+    throw std::runtime_error("torch's thread pool failed");
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
 }  // namespace
 
 void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads) {
@@ -48,24 +74,28 @@ i64 thread_count() {
   return count;
 }
 
-void parallel_for(i64 count, i64 grain, const std::function<void(i64, i64)>& body) {
-  struct Job {
-    const std::function<void(i64, i64)>& body;
-    std::once_flag failed;
-    std::exception_ptr failure;  // torch would reduce it to a status code
-  } job{body, {}, {}};
-  const auto run = [](i64 begin, i64 end, void* context) {
-    Job& job = *static_cast<Job*>(context);
-    const FlushSubnormals flush;
-    try {
-      job.body(begin, end);
-    } catch (...) {
-      std::call_once(job.failed, [&] { job.failure = std::current_exception(); });
-    }
-  };
-  if (torch_parallel_for(0, count, grain, run, &job) != 0)
-    throw std::runtime_error("torch's thread pool failed");
-  if (job.failure) std::rethrow_exception(job.failure);
+Slots::Slots(i64 items, i64 grain, i64 grains_per_run)
+    : items(items),
+      threads(std::clamp<i64>(items / grain, 1, thread_count())),
+      count(threads > 1 && items >= kWhole * threads * grain * grains_per_run ? kRounds * threads
+                                                                              : threads) {}
+
+i64 Slots::start_of(i64 slot) const {
+  if (count == threads) return items * slot / count;
+  const i64* const round = kRoundStarts + slot / threads;
+  return items * (round[0] * threads + slot % threads * (round[1] - round[0])) / (kWhole * threads);
+}
+
+void Slots::share_out(const std::function<void(i64, i64, i64)>& body) const {
+  std::atomic<i64> next = threads;
+  on_threads(threads, [&](i64 slot) {
+    for (; slot < count; slot = next++) body(slot, start_of(slot), start_of(slot + 1));
+  });
+}
+
+void parallel_for(i64 items, i64 grain, const std::function<void(i64, i64)>& body) {
+  if (items > 0)
+    Slots(items, grain, 1).share_out([&](i64, i64 begin, i64 end) { body(begin, end); });
 }
 
 }  // namespace scanfuse

@@ -10,34 +10,29 @@
 
 namespace scanfuse {
 
-// Takes the addresses of torch_parallel_for and torch_get_num_threads, two of torch's stable C
-// functions.
-void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads);
-
 i64 thread_count();
-
-// Gives each of torch's threads one run [begin, end) of `count` items, and at least `grain` of
-// them. Subnormal numbers, which slow a CPU down, are flushed to zero meanwhile.
-void parallel_for(i64 count, i64 grain, const std::function<void(i64 begin, i64 end)>& body);
 
 // The fewest items, of about `cost` multiply-adds each, that are worth waking a thread for.
 inline i64 grain_for(i64 cost) { return ceil_div(200'000, std::max<i64>(cost, 1)); }
 
-// For sums over items that come out the same each time: deals the items out to `slots` runs,
-// which keep a partial sum each.
-struct Slots {
-  i64 items, slots;
+// Cuts items into runs [begin, end) of at least `grain`, one for each of torch's threads. Cores
+// differ in speed, so the last quarter of a large job goes in ever shorter runs to whichever are
+// free. The cuts are the same each time, and so is a sum that has a part for each run.
+class Slots {
+ public:
+  // A run with sums to clear and add up is worth more grains.
+  Slots(i64 items, i64 grain, i64 grains_per_run = 8);
 
-  Slots(i64 items, i64 grain)
-      : items(items), slots(std::clamp<i64>(items / grain, 1, thread_count())) {}
+  // Subnormal numbers, which slow a CPU down, are flushed to zero meanwhile.
+  void share_out(const std::function<void(i64 slot, i64 begin, i64 end)>& body) const;
 
-  void run(const std::function<void(i64 slot, i64 begin, i64 end)>& body) const {
-    parallel_for(slots, 1, [&](i64 first, i64 last) {
-      for (i64 slot = first; slot < last; ++slot)
-        body(slot, items * slot / slots, items * (slot + 1) / slots);
-    });
-  }
+  const i64 items, threads, count;
+
+ private:
+  i64 start_of(i64 slot) const;
 };
+
+void parallel_for(i64 items, i64 grain, const std::function<void(i64 begin, i64 end)>& body);
 
 // A row-major float32 matrix that someone else owns.
 struct Tile {

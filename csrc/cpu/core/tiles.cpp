@@ -3,6 +3,18 @@
 namespace scanfuse {
 namespace {
 
+// For AVX2, GCC makes several times as many instructions of the generic forms.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+Bits extend(HalfBits v) { return Bits(_mm256_cvtepu16_epi32(__m128i(v))); }
+HalfBits shorten(Bits v) {
+  return HalfBits(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
+                                   _mm256_extracti128_si256(__m256i(v), 1)));
+}
+#else
+Bits extend(HalfBits v) { return __builtin_convertvector(v, Bits); }
+HalfBits shorten(Bits v) { return __builtin_convertvector(v, HalfBits); }
+#endif
+
 // Each codec turns a vector of stored values into floats and back, rounding to nearest even.
 struct Float32 {
   using Stored = float;
@@ -14,10 +26,10 @@ struct Float32 {
 struct BFloat16 {
   using Stored = std::uint16_t;
   using Packed = HalfBits;
-  static Vec widen(HalfBits v) { return Vec(__builtin_convertvector(v, Bits) << 16); }
+  static Vec widen(HalfBits v) { return Vec(extend(v) << 16); }
   static HalfBits narrow(Vec v) {
     const Bits bits = Bits(v), rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-    return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, HalfBits);
+    return shorten(v == v ? rounded : Bits{} + 0x7fc0);
   }
 };
 
@@ -65,6 +77,15 @@ SF_INLINE Vec get(const typename Codec::Stored* p, i64 step, i64 count) {
 #else
   } else if (step == 1 && sizeof *p == 4) {
     if constexpr (sizeof *p == 4) v = SomeLanes(0, count).load(p, v);
+#if defined(__AVX2__)
+  } else if (step == 1) {  // whole pairs under a mask, and then the last value
+    if constexpr (sizeof *p == 2) {
+      const HalfBits lanes{0, 1, 2, 3, 4, 5, 6, 7};
+      const auto wanted = (lanes | 1) < std::uint16_t(count);
+      const auto pairs = _mm_maskload_epi32(reinterpret_cast<const int*>(p), __m128i(wanted));
+      v = lanes == std::uint16_t(count - 1) ? v + p[count - 1] : HalfBits(pairs);
+    }
+#endif
 #endif
   } else {
     typename Codec::Stored values[kLanes] = {};
@@ -141,8 +162,9 @@ SF_INLINE void for_squares(i64 rows, i64 columns, Body body) {
 }
 
 // Calls body(row, its offset, column, step, count) for each vector of each row. Whatever is the
-// same in every row is decided outside the loops.
-template <class Body>
+// same in every row is decided outside the loops. With `Overlap` a row may end with a whole vector
+// that repeats some columns, as a part of one is slow to store without AVX-512.
+template <bool Overlap, class Body>
 SF_INLINE void for_runs(Plane plane, Rows rows, i64 columns, Body body) {
   const i64 step = columns == 1 ? 1 : plane.column_stride;
   const i64 whole = columns / kLanes * kLanes, rest = columns - whole;
@@ -164,7 +186,9 @@ SF_INLINE void for_runs(Plane plane, Rows rows, i64 columns, Body body) {
   else
     each_row([&](i64 r, i64 at) SF_INLINED {
       for (i64 c = 0; c < whole; c += kLanes) body(r, at + c, c, 1, kLanes);
-      if (rest > 0) body(r, at + whole, whole, 1, rest % kLanes);
+      if (rest == 0) return;
+      if (Overlap && kLanes < 16) body(r, at + columns - kLanes, columns - kLanes, 1, kLanes);
+      else body(r, at + whole, whole, 1, rest % kLanes);
     });
 }
 
@@ -175,9 +199,10 @@ void read_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
     put<Float32>(tile[r] + c, 1, Pad == Padding::zero ? kLanes : count, v, Write::set);
   };
   if (!plane.is_column_major(rows))
-    return for_runs(plane, rows, columns,
-                    [=](i64 r, i64 at, i64 c, i64 step, i64 count)
-                        SF_INLINED { deposit(r, c, count, get<Codec>(data + at, step, count)); });
+    return for_runs<Pad == Padding::keep>(
+        plane, rows, columns, [=](i64 r, i64 at, i64 c, i64 step, i64 count) SF_INLINED {
+          deposit(r, c, count, get<Codec>(data + at, step, count));
+        });
   for_squares(rows.count, columns, [=](i64 r, i64 c, i64 height, i64 width) SF_INLINED {
     const auto* corner = data + c * plane.column_stride + rows.first + r;
     Vec square[kLanes];
@@ -195,10 +220,10 @@ template <class Codec, Write Mode>
 void write_plane(Plane plane, Rows rows, i64 columns, Tile tile) {
   auto* data = reinterpret_cast<typename Codec::Stored*>(plane.data);
   if (!plane.is_column_major(rows))
-    return for_runs(plane, rows, columns,
-                    [=](i64 r, i64 at, i64 c, i64 step, i64 count) SF_INLINED {
-                      put<Codec>(data + at, step, count, load(tile[r] + c), Mode);
-                    });
+    return for_runs<Mode == Write::set>(
+        plane, rows, columns, [=](i64 r, i64 at, i64 c, i64 step, i64 count) SF_INLINED {
+          put<Codec>(data + at, step, count, load(tile[r] + c), Mode);
+        });
   for_squares(rows.count, columns, [=](i64 r, i64 c, i64 height, i64 width) SF_INLINED {
     auto* corner = data + c * plane.column_stride + rows.first + r;
     Vec square[kLanes];

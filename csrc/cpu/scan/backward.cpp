@@ -277,8 +277,8 @@ class Backward : ScanWorker {
 void run_whole_sequences(const ScanPlan& plan, const Gradients& grads,
                          std::vector<ScanParameters>& dparameters) {
   const Slots slots(plan.jobs, plan.grain(3));
-  dparameters.resize(slots.slots);
-  slots.run([&](i64 slot, i64 begin, i64 end) {
+  dparameters.resize(slots.count);
+  slots.share_out([&](i64 slot, i64 begin, i64 end) {
     dparameters[slot] = ScanParameters(grads.out);
     Backward worker(plan, grads, dparameters[slot], 1);
     for (i64 job = begin; job < end; ++job)

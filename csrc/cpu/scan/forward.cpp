@@ -53,11 +53,12 @@ class Forward : ScanWorker {
  private:
   // Without the softplus Δ may be negative, and the state may grow again. A NaN never fades.
   bool has_faded(Tile from) const {
+    if (!plan.softplus) return false;
     Vec left{};
     for_vectors(plan.states, own.count, [&](i64 n, i64 c) {
       left += abs(load(state[n] + c)) * kFaded - abs(load(from[n] + c)) <= 0 ? Vec{} : splat(1.f);
     });
-    return plan.softplus && sum_lanes(left)[0] == 0;
+    return sum_lanes(left)[0] == 0;
   }
 
   void run_chunk(i64 chunk) {
