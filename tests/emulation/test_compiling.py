@@ -106,18 +106,10 @@ def test_triton_on_the_samples(dtype):
 @pytest.mark.matrix
 @pytest.mark.parametrize("target", ["sm_90", "sm_86", "sm_120"])
 def test_specialisations_that_the_gpu_tests_reach(target):
-    """Without --at-most there are thousands, which take over an hour for each target."""
+    """Without --cover there are thousands, which take hours for each target."""
     options = "-p", "tests.emulation.compile_only", f"--compile-for={target}", "--only=triton"
     ran = run(
-        "-m",
-        "pytest",
-        "-qs",
-        "--at-most=8",
-        "-p",
-        "no:cacheprovider",
-        *options,
-        *TESTS,
-        timeout=None,
+        "-m", "pytest", "-qs", "--cover", "-p", "no:cacheprovider", *options, *TESTS, timeout=None
     )
     assert "with 0 faults" in ran.stdout
 
