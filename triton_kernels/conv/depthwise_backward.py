@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core.maps import aligned, pixel_starts, read_pixels, write_pixels
 from ..core.products import multiply, operand, operand_dtype
-from ..core.sums import Sum, add_up, outer_sums
+from ..core.sums import OuterSum, Sum, add_up, outer_sums
 from ..core.tiles import (
     dot_side,
     fresh,
@@ -178,13 +178,11 @@ def _backward_kernel(
         write(parts, (walk,), e, i + tl.arange(0, 1), (e < WIDE)[:, None], total)
 
 
-def _expansion_sums(grads: Any, dwide: Tensor, x: Tensor, hidden: int, operands: str) -> list[Sum]:
+def _by_half(sums: list[Sum], hidden: int, halves: int) -> list[Sum]:
     """The parts have each half's padding, which the gradients have not."""
-    found = outer_sums(grads.in_weight, dwide, x, operands, y_sum=grads.in_bias)
-    halves = len(grads.in_weight) // hidden
     return [
-        (half, parts.view(len(parts), halves, dwide.shape[3] // halves, -1)[:, i])
-        for whole, parts in found
+        (half, parts.view(len(parts), halves, strips.padded(hidden), -1)[:, i])
+        for whole, parts in sums
         if whole is not None
         for i, half in enumerate(whole.split(hidden))
     ]
@@ -205,7 +203,7 @@ def depthwise_backward(
     launch(_backward_kernel, walks * chunks, *tensors, *sizes, operands)
     halves = zip(dwide.split(padded, 3), weights.in_weight.split(hidden), strict=True)
     pointwise(dx, [Term(half, weight.T) for half, weight in halves], None, False, operands)
-    sums = _expansion_sums(grads, dwide, x, hidden, operands)
-    if activation is not None:
-        sums += outer_sums(grads.out_weight.T, activation, dy, operands)
+    last = [] if activation is None else [OuterSum(grads.out_weight.T, activation, dy)]
+    sums = outer_sums(operands, *last, OuterSum(grads.in_weight, dwide, x, grads.in_bias))
+    sums[gated:] = _by_half(sums[gated:], hidden, 1 + gated)
     add_up(*sums, (grads.depthwise.T, parts), (grads.depthwise_bias, parts[:, 9]))

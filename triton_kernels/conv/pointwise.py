@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core.maps import SIDES, pixel_block, planar_or_aligned, read_pixels, write_pixels
 from ..core.products import dot
-from ..core.sums import Sum, add_up, gated, outer_sums
+from ..core.sums import OuterSum, Sum, add_up, gated, outer_sums
 from ..core.tiles import dot_side, fixed, launch, read_matrix, read_vector, write
 
 WIDEST = 128  # of a program's outputs
@@ -272,7 +272,8 @@ def pointwise_backward(grads: list[Any], terms: list[Any], dy: Tensor, operands:
     else:
         for grad, term in wanted:
             sums += _input_gradient([grad], [term], dy, operands)
-    for grad, term in zip(grads, terms, strict=True):
-        settings = {"y_sum": grad.bias, "gate": term, "per_item": grad.weight.ndim == 3}
-        sums += outer_sums(grad.weight, dy, term.x, operands, **settings)
-    add_up(*sums)
+    products = (
+        OuterSum(grad.weight, dy, term.x, grad.bias, gate=term, per_item=grad.weight.ndim == 3)
+        for grad, term in zip(grads, terms, strict=True)
+    )
+    add_up(*sums, *outer_sums(operands, *products))

@@ -5,7 +5,6 @@ A program takes a block of the small map's pixels and up to 128 output channels,
 registers. Neighbours come from the cache. A weight is (small map's channels, large one's, S, S).
 """
 
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from ..core.maps import aligned, pixel_block, shifted, steady, window_places
 from ..core.products import dot, operand_dtype
-from ..core.sums import add_up, outer_sums
+from ..core.sums import OuterSum, add_up, outer_sums
 from ..core.tiles import dot_side, fixed, launch, read_vector
 from .pointwise import finish, tiling
 
@@ -179,5 +178,5 @@ def window_sums(
     large: Tensor,
 ) -> None:
     size, dspread = dweight.shape[2], None if dspread is None else dspread.movedim(0, -1)
-    settings: Any = {"y_sum": dbias, "x_sum": dspread, "window": (size, 2 - size % 2)}
-    add_up(*outer_sums(dweight.movedim(1, -1), small, large, operands, **settings))
+    wanted = OuterSum(dweight.movedim(1, -1), small, large, dbias, dspread)
+    add_up(*outer_sums(operands, wanted._replace(window=(size, 2 - size % 2))))

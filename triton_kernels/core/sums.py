@@ -83,34 +83,23 @@ def gated(
     return x
 
 
-@triton.jit(do_not_specialize=("height", "width", "x_height", "x_width", "blocks", "count"))
-def _outer_sum_kernel(
-    products: tl.tuple,
-    y_sums: tl.tuple,
-    x_sums: tl.tuple,
-    y: tl.tuple,
-    x: tl.tuple,
-    gate: tl.tuple,
-    height: tl.tensor,
-    width: tl.tensor,
-    x_height: tl.tensor,
-    x_width: tl.tensor,
-    blocks: tl.tensor,
-    count: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    C: tl.constexpr,
-    SIZE: tl.constexpr,
-    STRIDE: tl.constexpr,
-    DOWN: tl.constexpr,
-    ACROSS: tl.constexpr,
-    PIXELS: tl.constexpr,
-    OPERANDS: tl.constexpr,
+@triton.jit
+def _outer_sum(
+    job: tl.tuple, program: tl.tensor, SHAPE: tl.constexpr, OPERANDS: tl.constexpr
 ) -> None:
     """A program has one tile of one part. Those of a part are neighbours, and share the cache."""
+    OUTPUTS: tl.constexpr = SHAPE[0]
+    C: tl.constexpr = SHAPE[1]
+    SIZE: tl.constexpr = SHAPE[2]
+    DOWN: tl.constexpr = SHAPE[4]
+    ACROSS: tl.constexpr = SHAPE[5]
+    PIXELS: tl.constexpr = SHAPE[6]
     DEPTH: tl.constexpr = SIZE * SIZE * C
     LINES: tl.constexpr = (OUTPUTS + DOWN - 1) // DOWN
     TILES: tl.constexpr = (DEPTH + ACROSS - 1) // ACROSS
-    program = tl.program_id(0)
+    height, width = revealed(job.sides[0]), revealed(job.sides[1])
+    x_height, x_width = revealed(job.sides[2]), revealed(job.sides[3])
+    blocks, count = revealed(job.blocks), revealed(job.parts)
     k = program % TILES * ACROSS + tl.arange(0, ACROSS)
     o = program // TILES % LINES * DOWN + tl.arange(0, DOWN)
     block, group = program // (TILES * LINES) % count, program // (TILES * LINES) // count
@@ -119,37 +108,68 @@ def _outer_sum_kernel(
     y_total, x_total = tl.zeros((PIXELS, DOWN), tl.float32), tl.zeros((PIXELS, ACROSS), tl.float32)
     while block < blocks:
         pixels = pixel_block(group * blocks + block, height, width, PIXELS)
-        left = read_pixels(y, pixels, o, OUTPUTS)
-        places, mask = window_places(x, pixels, k, x_height, x_width, C, SIZE, STRIDE)
+        left = read_pixels(job.y, pixels, o, OUTPUTS)
+        places, mask = window_places(job.x, pixels, k, x_height, x_width, C, SIZE, SHAPE[3])
         right = tl.load(places, mask, other=0.0)
-        total = dot(tl.trans(left), gated(right, gate, pixels, width, k, C), OPERANDS, total)
+        total = dot(tl.trans(left), gated(right, job, pixels, width, k, C), OPERANDS, total)
         y_total += left
         x_total += right.to(tl.float32)
         block += count
-    write(products, part, o, k, (o < OUTPUTS)[:, None] & (k < DEPTH)[None, :], total)
+    write(job.products, part, o, k, (o < OUTPUTS)[:, None] & (k < DEPTH)[None, :], total)
     row = group + tl.arange(0, 1)
-    if y_sums is not None:
+    if job.y_sums is not None:
         mask = (o < tl.where(program % TILES == 0, OUTPUTS, 0))[None, :]
-        write(y_sums, (part[0],), row, o, mask, tl.sum(y_total, 0, keep_dims=True))
-    if x_sums is not None:
+        write(job.y_sums, (part[0],), row, o, mask, tl.sum(y_total, 0, keep_dims=True))
+    if job.x_sums is not None:
         mask = (k < tl.where(program // TILES % LINES == 0, DEPTH, 0))[None, :]
-        write(x_sums, (part[0],), row, k, mask, tl.sum(x_total, 0, keep_dims=True))
+        write(job.x_sums, (part[0],), row, k, mask, tl.sum(x_total, 0, keep_dims=True))
 
 
-def outer_sums(
-    out: Tensor,
-    y: Tensor,
-    x: Tensor,
-    operands: str,
-    *,
-    y_sum: Tensor | None = None,
-    x_sum: Tensor | None = None,
-    gate: Any = Gate(),  # noqa: B008 (it is a tuple)
-    per_item: bool = False,
-    window: tuple[int, int] = (1, 1),
-) -> list[Sum]:
-    """For `add_up`: `out[o, k] = Σ y[..., o] · x[..., k]` over the pixels of two maps, and each
-    one's own sum. With a window (size, stride), k is as `window_places` has it."""
+@triton.jit(do_not_specialize=("split",))
+def _outer_sums_kernel(
+    first: tl.tuple,
+    second: tl.tuple,
+    split: tl.tensor,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    OPERANDS: tl.constexpr,
+) -> None:
+    if SECOND is not None and tl.program_id(0) >= split:
+        _outer_sum(second, tl.program_id(0) - split, SECOND, OPERANDS)
+    else:
+        _outer_sum(first, tl.program_id(0), FIRST, OPERANDS)
+
+
+class OuterSum(NamedTuple):
+    """`out[o, k] = Σ y[..., o] · x[..., k]` over the pixels of two maps, and each one's own sum.
+    With a window (size, stride), k is as `window_places` has it."""
+
+    out: Tensor
+    y: Tensor
+    x: Tensor
+    y_sum: Tensor | None = None
+    x_sum: Tensor | None = None
+    gate: Any = Gate()  # of x
+    per_item: bool = False
+    window: tuple[int, int] = (1, 1)
+
+
+class _Job(NamedTuple):
+    products: Tensor
+    y_sums: Tensor | None
+    x_sums: Tensor | None
+    y: Any
+    x: Any
+    by_channel: Tensor | None
+    by_pixel: Tensor | None
+    sides: tuple[int, ...]  # y's and x's. These three are disguised
+    blocks: int
+    parts: int
+
+
+def _plan(wanted: OuterSum, operands: str) -> tuple[_Job, tuple[int, ...], int, list[Sum]]:
+    """The job, its constants, its number of programs and its sums."""
+    out, y, x, y_sum, x_sum, gate, per_item, window = wanted
     (batch, height, width, outputs), channels = y.shape, x.shape[3]
     depth, groups = window[0] ** 2 * channels, batch if per_item else 1
     down, across = dot_side(outputs, 64), dot_side(depth, 128 if x_sum is None else 64)
@@ -157,16 +177,27 @@ def outer_sums(
     tiles = groups * triton.cdiv(outputs, down) * triton.cdiv(depth, across)
     blocks = batch // groups * triton.cdiv(height * width, pixels)
     count = max(1, min(blocks // 2, PROGRAMS // tiles))
-    products, y_sums, x_sums = (
-        None if result is None else y.new_empty(count, groups, *shape, dtype=torch.float32)
-        for result, *shape in ((out, outputs, depth), (y_sum, outputs), (x_sum, depth))
+    products = y.new_empty(count, groups, outputs, depth, dtype=torch.float32)
+    y_sums, x_sums = (
+        None if result is None else products.new_empty(count, groups, length)
+        for result, length in ((y_sum, outputs), (x_sum, depth))
     )
-    right = planar_or_aligned if window == (1, 1) else steady
-    tensors = products, y_sums, x_sums, planar_or_aligned(y), right(x)
-    sizes = height, width, *x.shape[1:3], blocks, count, outputs, channels, *window
-    constants = down, across, pixels, operands
-    gate = Gate(gate.by_channel, gate.by_pixel)
-    launch(_outer_sum_kernel, count * tiles, *tensors, gate, *sizes, *constants)
-    assert products is not None
-    vectors = (y_sum, y_sums), (x_sum, x_sums)
-    return [(out, products), *((v, t.flatten(0, 1)) for v, t in vectors if t is not None)]
+    maps = planar_or_aligned(y), (planar_or_aligned if window == (1, 1) else steady)(x)
+    sides = tuple(map(disguised, (height, width, *x.shape[1:3])))
+    sizes = sides, disguised(blocks), disguised(count)
+    job = _Job(products, y_sums, x_sums, *maps, gate.by_channel, gate.by_pixel, *sizes)
+    vectors = [(v, t.flatten(0, 1)) for v, t in ((y_sum, y_sums), (x_sum, x_sums)) if t is not None]
+    return (
+        job,
+        (outputs, channels, *window, down, across, pixels),
+        count * tiles,
+        [(out, products), *vectors],
+    )
+
+
+def outer_sums(operands: str, *wanted: OuterSum) -> list[Sum]:
+    """Of one or two, in one launch, for `add_up`."""
+    jobs, shapes, programs, sums = zip(*(_plan(each, operands) for each in wanted), strict=True)
+    arguments = *(*jobs, None)[:2], programs[0], *(*shapes, None)[:2], operands
+    launch(_outer_sums_kernel, sum(programs), *arguments)
+    return [each for own in sums for each in own]

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..conv.pointwise import Term, pointwise
 from ..core.maps import SIDES, aligned, pixel_block, project, read_pixels, write_pixels
 from ..core.products import dot, operand_dtype
-from ..core.sums import PROGRAMS, add_up, outer_sums
+from ..core.sums import PROGRAMS, OuterSum, add_up, outer_sums
 from ..core.tiles import dot_side, fixed, fresh, launch, read_matrix, read_vector, sigmoid
 
 LANES = tl.constexpr(32)
@@ -197,8 +197,8 @@ def norm_gate_backward(
     arguments = *tensors, *_passed(weights, norm), *sizes, pixels, operands
     launch(_backward_kernel, len(parts), *arguments)
     pointwise(dx, [Term(dz, weights.gate_weight.T)], None, False, operands)
+    gate = OuterSum(grads.gate_weight, dz, x, grads.gate_bias)
     add_up(
-        *outer_sums(grads.gate_weight, dz, x, operands, y_sum=grads.gate_bias),
-        *outer_sums(grads.out_weight, dout, gated, operands, y_sum=grads.out_bias),
+        *outer_sums(operands, gate, OuterSum(grads.out_weight, dout, gated, grads.out_bias)),
         *zip((dnorm.weight, dnorm.bias, grads.shift), parts.unbind(1), strict=True),
     )
