@@ -113,10 +113,10 @@ def profile(
     """Measures `module(*inputs, **keywords)`, and with `train` its backward pass too.
 
     A run without data counts the forward pass's multiply-adds, in the published form. A second pays
-    for whatever is imported, compiled or set up only once, and the third is measured.
-    On a CPU memory is the process's resident size, so native scratch
-    counts. Layers are grouped by the first `depth` parts of their names. The inputs, the module's
-    statistics and gradients, and torch's random state are left as they were.
+    for whatever is imported, compiled or set up only once, and the third is measured. On a CPU
+    memory is the process's resident size, so native scratch counts. Layers are grouped by the first
+    `depth` parts of their names. The inputs, the module's statistics and gradients, and torch's
+    random state are left as they were.
 
     With `dry_run` nothing is computed. It counts what a GPU would do, on any machine, and the
     inputs may be meta tensors.
