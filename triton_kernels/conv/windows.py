@@ -5,7 +5,6 @@ A program takes a block of the small map's pixels and up to 128 output channels,
 registers. Neighbours come from the cache. A weight is (small map's channels, large one's, S, S).
 """
 
-
 import triton
 import triton.language as tl
 from torch import Tensor
