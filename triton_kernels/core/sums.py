@@ -182,10 +182,10 @@ def _plan(wanted: OuterSum, operands: str) -> tuple[_Job, tuple[int, ...], int, 
         None if result is None else products.new_empty(count, groups, length)
         for result, length in ((y_sum, outputs), (x_sum, depth))
     )
-    maps = planar_or_aligned(y), (planar_or_aligned if window == (1, 1) else steady)(x)
+    left, right = planar_or_aligned(y), (planar_or_aligned if window == (1, 1) else steady)(x)
     sides = tuple(map(disguised, (height, width, *x.shape[1:3])))
     sizes = sides, disguised(blocks), disguised(count)
-    job = _Job(products, y_sums, x_sums, *maps, gate.by_channel, gate.by_pixel, *sizes)
+    job = _Job(products, y_sums, x_sums, left, right, gate.by_channel, gate.by_pixel, *sizes)
     vectors = [(v, t.flatten(0, 1)) for v, t in ((y_sum, y_sums), (x_sum, x_sums)) if t is not None]
     return (
         job,
