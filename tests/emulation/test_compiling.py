@@ -120,7 +120,7 @@ def test_new_image_sizes_stop_compiling():
         runs = (Run(of_bench(Case("", "", s, samples.channel_norm)), "triton") for s in shapes)
         return set().union(*(one.specialisations() for one in runs))
 
-    assert 0 < len(kernels(range(20, 24))) == len(kernels([*range(20, 24), 31, 32, 33, 48])) <= 2
+    assert 0 < len(kernels(range(20, 24))) == len(kernels(range(20, 40))) <= 2
 
 
 def assert_cuda_fits(module, target):
